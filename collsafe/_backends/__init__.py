@@ -1,0 +1,1 @@
+"""How ranks reach each other. ``base`` is the interface; nothing here imports torch outside ``c10d``."""

@@ -1,0 +1,90 @@
+"""What blocks need from a backend, and what a backend needs from a block's target."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from .._protocol.exceptions import message_of
+from .._protocol.messages import Verdict
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Unwind(BaseException):
+    """Carries a rank to the exit of a block that has failed elsewhere. ``except Exception`` lets it through."""
+
+
+class TrainingState:
+    """The tensors behind a block's target. This base class has none."""
+
+    def buffers(self) -> Iterable[torch.Tensor]:
+        """Put back if filler may have reached them."""
+        return ()
+
+    def weights(self) -> Iterable[torch.Tensor]:
+        """Parameters and optimizer state, which filler must never reach."""
+        return ()
+
+    def facts(self) -> Iterable[str]:
+        """How far this rank's step had come when it stopped."""
+        return ()
+
+    def discard(self, facts: Iterable[str]) -> str:
+        """Undo the failed step, given the facts of all ranks. Returns why that cannot be done, or nothing."""
+        return ""
+
+
+@dataclass(slots=True)
+class Block:
+    name: str
+    timeout: float
+    strict: bool
+    state: TrainingState
+    site: str
+    frees_frames: bool = False
+    """Whether a failure's traceback gives up its local variables."""
+    start: int = 0
+    """Set by the backend: the order of the first operation that could be the block's own."""
+
+
+class Failed(NamedTuple):
+    verdict: Verdict
+    original: BaseException | None
+    """What this rank raised, if anything."""
+
+
+class Team(Protocol):
+    """The ranks that a block spans."""
+
+    rank: int
+
+    def enter(self, block: Block) -> None:
+        """Does not wait for peers. Raises only if the job cannot go on."""
+
+    def leave(self, block: Block, error: BaseException | None) -> Failed | None:
+        """Returns the same verdict, or None, on every rank. Raises ``Unwind`` if an outer block has failed."""
+
+    def explain_stall(self, reason: str) -> Verdict | None:
+        """For a watchdog's thread: ask the peers who is late. None if there is nobody to ask."""
+
+    def end(self, verdict: Verdict, ident: int) -> bool:
+        """End the job on every rank. Returns whether that includes making thread ``ident`` raise."""
+
+
+def free_frames(block: Block, error: BaseException) -> None:
+    """Let go of the tensors that a traceback holds. Otherwise locals are kept, for post-mortem debugging."""
+    words = f"{type(error).__name__} {message_of(error)[:1000]}".lower()
+    if not (block.frees_frames or isinstance(error, Unwind) or "memory" in words):
+        return
+    seen: set[int] = set()
+    chain: list[BaseException | None] = [error]
+    while chain:
+        link = chain.pop()
+        if link is not None and id(link) not in seen:
+            seen.add(id(link))
+            traceback.clear_frames(link.__traceback__)
+            chain += [link.__cause__, link.__context__]

@@ -1,0 +1,1 @@
+"""Teams over ``torch.distributed``: the tap, the store, stand-ins and abort."""

@@ -1,0 +1,87 @@
+"""Find the job's store, connect to it, and keep it alive for as long as other ranks need it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from typing import ClassVar
+
+import torch.distributed as dist
+
+from ... import _settings
+from . import internals
+from .store import TICK, Patience, PollingStore, Store, StoreLost, Waker
+from .tcpstore import TcpStore, speaks_protocol
+
+_GUESTS = "collsafe/guests"
+"""Counts the ranks that have teams without the store's host, and so may go on after it has finished."""
+_REPLY_WAIT = 2.0
+
+
+class StoreAccess:
+    _hosting: ClassVar[list[StoreAccess]] = []
+
+    def __init__(self, rank: int) -> None:
+        store = internals.default_store()
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        self._store: dist.Store | None = store
+        self._rank = rank
+        self._pid = os.getpid()
+        self._address: tuple[str, int] | None = None
+        self._is_guest = False
+        self.host: int | None = None
+        """The rank in whose process the store lives."""
+        if isinstance(store, dist.TCPStore):
+            self.host = None if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
+            self._address = (store.host, store.port)
+            with contextlib.suppress(StoreLost):  # Then the monitor finds it lost too, and says so.
+                if not speaks_protocol(self._address):
+                    self._address = None
+
+    def connect(self, waker: Waker, patience: Patience) -> Store:
+        if self._address is not None:
+            return TcpStore(self._address, waker, patience)
+        if self._store is None:
+            raise StoreLost("the process group has been destroyed")
+        # torch's TCP client is locked while torch waits on it. A FileStore's clone would delete the file too early.
+        store = self._store
+        return PollingStore(store.clone() if isinstance(store, dist.TCPStore) else store, waker)  # type: ignore[attr-defined]
+
+    def needed_without_host(self, needed: bool) -> None:
+        if needed and self.host is not None and not self._is_guest:
+            self._is_guest = True
+            self._count_guests(1)
+
+    def _count_guests(self, change: int) -> int:
+        deadline = time.monotonic() + _REPLY_WAIT
+
+        def patience() -> None:
+            if time.monotonic() > deadline:
+                raise StoreLost("no reply")
+
+        with (
+            contextlib.suppress(StoreLost),
+            contextlib.closing(Waker()) as waker,
+            contextlib.closing(self.connect(waker, patience)) as store,
+        ):
+            return store.add(_GUESTS, change)
+        return 0
+
+    def close(self, outlast_guests: bool) -> None:
+        if self._is_guest:
+            self._count_guests(-1)
+        if outlast_guests and self.host == self._rank and self._count_guests(0) > 0:
+            self._hosting.append(self)
+        else:
+            self._store = None
+
+    @classmethod
+    def outlast_guests(cls) -> None:
+        """At exit: a host that has finished must not take the store from ranks that have not."""
+        deadline = time.monotonic() + _settings.default_timeout()
+        while cls._hosting:
+            access = cls._hosting.pop()
+            while access._pid == os.getpid() and access._count_guests(0) > 0 and time.monotonic() < deadline:
+                time.sleep(TICK)

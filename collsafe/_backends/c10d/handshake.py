@@ -1,0 +1,80 @@
+"""Agree on a key prefix that nobody has used, through the store alone.
+
+Keys outlive a torchrun restart, and group names repeat, so anything found in the store may be from an earlier life.
+The first rank publishes a random prefix, and opens it once all ranks have signed its roster. A prefix that was opened
+in an earlier life has every signature already, so a rank that finds its own there twice knows it for stale. One that
+was not opened then never will be.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+
+from ..._protocol import wire
+from ..._protocol.messages import Answer
+from .. import processes
+from .keys import Keys
+from .store import Store
+
+_SLOWEST_POLL = 0.05
+_Waiting = Callable[[Keys | None, list[int]], None]
+
+
+def lead_key(team: str) -> str:
+    return f"collsafe/{team}/lead"
+
+
+def machine_key(keys: Keys) -> str:
+    return keys[f"machine/{processes.machine()}"]
+
+
+def join(store: Store, team: str, ranks: Sequence[int], own: Answer, waiting_for: _Waiting) -> Keys:
+    """``waiting_for`` is told at every turn what was signed and who is missing, and bounds the wait by raising."""
+    lead, leads = lead_key(team), own.rank == ranks[0]
+    if leads:
+        store.set(lead, os.urandom(8))
+    keys, fresh, pause = Keys(lead), False, 0.001
+    while True:
+        missing = [ranks[0]]
+        if store.has(lead) and (latest := Keys(f"collsafe/{team}/{store.get([lead])[0][:8].hex()}")) != keys:
+            keys = latest
+            fresh = _sign(store, keys, own)
+        if fresh:
+            signed = set(_roster(store, keys))
+            missing = [rank for rank in ranks if rank not in signed]
+        if leads and not missing:
+            store.set(keys["open"], b"1")
+        if store.wait(keys["open" if fresh else "never"], pause):
+            return keys
+        waiting_for(keys if fresh else None, missing or [ranks[0]])
+        # Followers are woken when it opens. They look again only in case the prefix is replaced.
+        pause = min(2 * pause, _SLOWEST_POLL * (10 if fresh and not leads else 1))
+
+
+def _sign(store: Store, keys: Keys, own: Answer) -> bool:
+    store.set(keys.answer(own.rank), wire.encode(own))
+    started = processes.machine() and processes.start_time(os.getpid())
+    if started:
+        store.append(machine_key(keys), f"{own.rank}:{os.getpid()}:{started} ".encode())
+    store.append(keys["roster"], f"{own.rank} ".encode())
+    return _roster(store, keys).count(own.rank) == 1
+
+
+def _roster(store: Store, keys: Keys) -> list[int]:
+    (data,) = store.get([keys["roster"]])
+    try:
+        return [int(word) for word in data.split()]
+    except ValueError:
+        raise wire.MalformedRecord(f"expected a list of ranks, found {data[:60]!r}") from None
+
+
+def neighbours(store: Store, keys: Keys) -> dict[int, tuple[int, str]]:
+    """The process id and start time of the team's ranks on this machine."""
+    key = machine_key(keys)
+    data = store.get([key])[0] if store.has(key) else b""
+    try:
+        entries = [word.split(":") for word in data.decode().split()]
+        return {int(rank): (int(pid), started) for rank, pid, started in entries}
+    except ValueError:
+        raise wire.MalformedRecord(f"expected a list of processes, found {data[:60]!r}") from None

@@ -1,0 +1,115 @@
+"""From an alarm to a verdict, in the thread of the block: catch up, give account, discard the step, consent."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ..._protocol import exceptions
+from ..._protocol.member import Round
+from ..._protocol.messages import Account, Consent, Plan, Verdict
+from ..._protocol.text import first_line
+from ..base import Block, Unwind
+from . import standins
+from .store import StoreLost
+
+if TYPE_CHECKING:
+    from .team import StoreTeam
+
+
+def recover(team: StoreTeam, block: Block) -> tuple[Verdict, Callable[[], None]]:
+    """The verdict, and what is left to do under the lock. Raises ``Unwind`` if the failed block is further out."""
+    session, strand, meeting = team.session, team.strand, team.member.meeting
+
+    def wait_until(done: Callable[[], object]) -> None:
+        try:
+            team.wait_until(lambda: bool(done()))
+        except (KeyboardInterrupt, SystemExit) as error:
+            # Ctrl-C goes to all ranks at once, and so reaches some just as they hear of it from the others.
+            if Round.ACCOUNT in meeting.offered:
+                strand.late_interrupt = error
+            else:
+                team.note(block, error)
+            team.wait_until(lambda: bool(done()))
+
+    def offer(round_: Round, report: object) -> None:
+        with session.lock:
+            meeting.offered[round_] = report
+        team.monitor.wake()
+
+    wait_until(lambda: meeting.released or meeting.level < team.member.depth)
+    plan = meeting.plan
+    if plan is not None and plan.escalate:
+        strand.causes += meeting.diagnosis.causes if meeting.diagnosis else ()
+        raise team.abandon()
+    if plan is None or meeting.level < team.member.depth:
+        raise strand.unwind()
+
+    inner, problem = _stop_inner_teams(team)
+    if plan.problem:
+        wait_until(lambda: session.aborted)
+    elif not _catch_up(team, plan):
+        wait_until(lambda: False)  # Peers are waiting for the stand-ins, so only a roll call can end this.
+    place = strand.place or "reached the end of the block"
+    offer(Round.ACCOUNT, Account(team.rank, strand.causes, place, problem, tuple(block.state.facts())))
+    wait_until(lambda: meeting.draft)
+    draft = meeting.draft
+    assert draft is not None
+
+    with contextlib.suppress(StoreLost):  # The monitor has the same news, and acts on it.
+        team.store.delete([key for each in inner for key in each.monitor.leftover_keys()])
+    team.filler = threading.get_ident()
+    try:
+        problem = "" if draft.problem else block.state.discard(draft.facts)
+    finally:
+        team.filler = None
+    offer(Round.CONSENT, Consent(exceptions.raisable_kinds(draft), problem))
+    wait_until(lambda: meeting.final)
+    verdict = meeting.final
+    assert verdict is not None
+    if verdict.problem:
+        session.spoil(verdict, team)
+
+    def settle() -> None:
+        kept = dict(plan.kept)
+        team.ledger.settle({channel: kept.get(channel, count) for channel, count in team.ledger.counts().items()})
+        probed = {channel.group for channel, _, messages in plan.probes if messages}
+        session.flights.land_all(lambda flight: flight.channel.group in probed and flight.channel not in kept)
+        session.flights.prune()
+        team.exposed = False
+        team.monitor.note_failure()
+
+    return verdict, settle
+
+
+def _stop_inner_teams(team: StoreTeam) -> tuple[list[StoreTeam], str]:
+    """A failure can catch the ranks of a smaller team at different points of their own protocol. So every rank
+    retires every such team, and its next block starts a new one."""
+    session, strand = team.session, team.strand
+    still_open = {owner for owner, _ in strand.blocks}
+    others = [other for other in session.teams if other is not team and other.strand is strand]
+    inner = [other for other in others if other not in still_open and team.spans(other.ranks)]
+    session.retire(inner)
+    if any(other.abandoned for other in others if other not in inner):
+        return inner, "it had entered a block that spans other ranks than the one that failed, and left those waiting"
+    return inner, ""
+
+
+def _catch_up(team: StoreTeam, plan: Plan) -> bool:
+    team.filler = threading.get_ident()
+    try:
+        standins.catch_up(plan, team.rank)
+        team.saved.restore()
+    except Unwind:
+        if not team.session.fatal:
+            raise team.abandon() from None  # An outer block has failed meanwhile, and takes over.
+        return False
+    except Exception as error:
+        team.strand.broken = f"catch-up failed with {type(error).__name__}: {first_line(exceptions.message_of(error))}"
+        team.monitor.wake()
+        return False
+    finally:
+        team.filler = None
+    return True

@@ -1,0 +1,132 @@
+"""What becomes of the operations that the tap sees: whose they are, whether they may be issued, and their records."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+from ..._protocol.ops import ANY_SOURCE, BLOCKING, NOBODY, Channel, Op, describe
+from .. import frames
+from . import connections, internals
+from .calls import Request
+from .flights import Flight
+from .groups import Group
+
+if TYPE_CHECKING:
+    from .session import Session
+    from .team import StoreTeam
+
+
+class Traffic:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def issuing(self, group: Group, backend: str, request: Request) -> Flight | None:
+        session, call, ident = self._session, request.call, threading.get_ident()
+        owners = [team for team in session.teams if _owns(team, group, backend, ident)]
+        if not owners:
+            return None
+        channel = _channel(group, backend, request, session.rank)
+        op = Op(call, frames.site(sys._getframe(1)), pending=True, queued=call.device != "cpu" and backend != "gloo")
+        addresses = []
+        for tensor in request.written:
+            op.writes_state |= isinstance(tensor, torch.nn.Parameter)
+            if tensor.layout is torch.strided:
+                addresses.append(tensor.data_ptr())
+        strict = next((team for team, block in owners[0].strand.blocks if block.strict and team in owners), None)
+        if strict is not None and not channel.point_to_point and group.ranks and not session.aborted:
+            strict.strictness.check(channel, op)
+        flight = Flight(op, channel, group, [team.ledger for team in owners], tuple(addresses), internals.in_backward())
+        with session.lock:
+            for team in owners:
+                if session.aborted or (team.member.meeting.frozen and team.filler != ident):
+                    raise session.stop(team.strand, f"stopped before {describe(call)}")
+            op.order = session.order
+            session.order += 1
+            for team in owners:
+                team.record(flight)
+            session.flights.issuing.add(flight)
+            if call.kind in BLOCKING:
+                self._begin_wait(flight)
+        return flight
+
+    def refused(self, flight: Flight, error: BaseException) -> None:
+        with self._session.lock:
+            self._session.flights.add(flight, None)
+            if not connections.transport_error(error):
+                for ledger in flight.ledgers:
+                    ledger.retract(flight.channel, flight.op)
+        self.waited(flight, error)
+
+    def issued(self, flight: Flight, work: dist.Work | None) -> None:
+        with self._session.lock:
+            self._session.flights.add(flight, work)
+        if flight.op.awaited:
+            self.waited(flight, None)
+
+    def waiting(self, work: dist.Work) -> Flight | None:
+        with self._session.lock:
+            flight = self._session.flights.find(work)
+            self._stop_if_exposed(flight, or_unwound=True)
+            if flight is not None:
+                self._begin_wait(flight)
+        return flight
+
+    def _begin_wait(self, flight: Flight) -> None:
+        flight.op.awaited = True
+        strand = self._session.strands.get(threading.get_ident())
+        if strand is not None:
+            strand.flight = flight
+
+    def waited(self, flight: Flight | None, error: BaseException | None) -> None:
+        session = self._session
+        with session.lock:
+            strand = session.strands.get(threading.get_ident())
+            if strand is not None:
+                strand.flight = None
+            if flight is not None:
+                flight.op.awaited = False
+                if error is None:
+                    session.flights.land(flight)
+            if error is None or isinstance(error, Exception):  # Ctrl-C is news, and must not be covered up.
+                self._stop_if_exposed(flight)
+
+    def _stop_if_exposed(self, flight: Flight | None, or_unwound: bool = False) -> None:
+        """``or_unwound``: a rank that was kept from issuing one operation must not then block on another, since the
+        rank that owes it that one may be waiting for the first."""
+        session, ident = self._session, threading.get_ident()
+        for team in session.teams:
+            strand = team.strand
+            if team.filler == ident and not session.aborted:
+                continue
+            ours = flight is not None and team.ledger in flight.ledgers
+            exposed = team.exposed and (ours or strand.ident == ident)
+            unwound = or_unwound and ours and strand.unwound and team.member.meeting.frozen
+            if exposed or unwound or (ours and session.aborted):
+                raise session.stop(strand, f"waiting in {describe(flight.op.call)}" if flight else "")
+
+
+def _owns(team: StoreTeam, group: Group, backend: str, ident: int) -> bool:
+    """Depends on the kind of thread and not on timing, so that every rank counts the same operations."""
+    lane = (group.name, backend)
+    if ident == team.strand.ident:
+        team.shared.discard(lane)
+        return True
+    if type(threading.current_thread()).__name__ == "_DummyThread":
+        # Started outside Python: autograd's workers, or Gloo's running a future's callback.
+        return lane not in team.shared
+    team.shared.add(lane)
+    # On a group with two backends, one of them is there to be used in the background.
+    return group.name == team.sole_backend_group
+
+
+def _channel(group: Group, backend: str, request: Request, rank: int) -> Channel:
+    if request.peer == NOBODY or not (request.peer == ANY_SOURCE or 0 <= request.peer < len(group.ranks)):
+        return Channel(group.name, backend)
+    peer = ANY_SOURCE if request.peer == ANY_SOURCE else group.ranks[request.peer]
+    source, destination = (rank, peer) if request.call.kind == "send" else (peer, rank)
+    return Channel(group.name, backend, source, destination, request.tag)

@@ -1,0 +1,67 @@
+"""Make another thread raise as soon as the C call that it is in returns.
+
+The main thread gets a pending call, which runs *in* that thread and so can look where it has landed before it raises.
+Other threads can only be sent an exception class, blindly.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable
+
+from . import frames
+
+_add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
+    ("Py_AddPendingCall", ctypes.pythonapi)
+)
+# A ctypes callback cannot raise. This function has the signature of a pending call, runs __bool__, and can.
+_IS_TRUE = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
+_set_async_exception = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
+    ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
+)
+_armed: set[_Hook] = set()
+
+
+class _Hook:
+    def __init__(self, needed: Callable[[], bool], make: Callable[[], BaseException]) -> None:
+        self._needed = needed
+        self._make = make
+
+    def arm(self) -> bool:
+        _armed.add(self)  # The interpreter holds no reference of its own.
+        if _add_pending_call(_IS_TRUE, self) != 0:
+            _armed.discard(self)
+        return self in _armed
+
+    def __bool__(self) -> bool:
+        _armed.discard(self)
+        if not self._needed() or (_is_delicate() and self.arm()):
+            return False
+        raise self._make()
+
+
+def _is_delicate() -> bool:
+    """An exception would be swallowed by a finalizer, or would break off collsafe's own bookkeeping."""
+    for frame in frames.walk(sys._getframe(2)):
+        name, module = frame.f_code.co_name, frames.module_of(frame)
+        own = module.startswith("collsafe._") or (module.startswith("collsafe.") and name in ("__enter__", "__exit__"))
+        if own or name == "__del__" or module == "weakref":
+            return True
+    return False
+
+
+def interrupt(ident: int, needed: Callable[[], bool], make: Callable[[], BaseException]) -> bool:
+    """The thread raises what ``make`` returns, if that is still ``needed``. False if it could not be arranged."""
+    if ident == threading.main_thread().ident:
+        return _Hook(needed, make).arm()
+    # Python makes the exception by calling the class, in the thread itself, and takes whatever that returns.
+    courier = type("Interrupt", (BaseException,), {"__new__": lambda *_: make()})
+    return not needed() or _set_async_exception(ident, courier) == 1
+
+
+def withdraw() -> None:
+    """Take back what was sent to the calling thread and has not landed."""
+    if threading.current_thread() is not threading.main_thread():
+        _set_async_exception(threading.get_ident(), ctypes.py_object())

@@ -1,0 +1,1 @@
+"""Every decision that ranks must agree on, as pure functions and values: no torch, no I/O, no clock."""

@@ -1,0 +1,205 @@
+"""Work out which stand-ins bring every group level again, from the frozen ledgers."""
+
+from __future__ import annotations
+
+import graphlib
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from .compare import Lineup, find_crossing, line_up
+from .messages import Fill, Plan, Snapshot
+from .ops import ANY_SOURCE, BLOCKING, NEW_GROUP, Channel, Op, describe, family
+from .text import name_ranks
+
+_Node = tuple[Channel, int]
+
+
+class _Impossible(Exception):
+    """There is no way to catch up. The text says why."""
+
+
+@dataclass(frozen=True)
+class _Gap:
+    """A position that some ranks have issued and others have not."""
+
+    node: _Node
+    issued: dict[int, Op]
+    behind: tuple[int, ...]
+
+    @property
+    def blocks(self) -> bool:
+        return any(op.call.kind in BLOCKING for op in self.issued.values())
+
+    @property
+    def fill(self) -> Fill:
+        issued = sorted(self.issued.items())
+        # Only these take arguments that differ from rank to rank and matter to the others.
+        whole = family(issued[0][1].call) in ("all_to_all", NEW_GROUP)
+        return Fill(self.node[0], self.behind, tuple(issued if whole else issued[:1]))
+
+
+def plan(team: Sequence[int], snapshots: Sequence[Snapshot]) -> Plan:
+    level = min(snapshot.level for snapshot in snapshots)
+    lineups = line_up(team, snapshots)
+    hosts = {snapshot.rank: snapshot.host for snapshot in snapshots}
+    for lineup in lineups.values():
+        crossing = find_crossing(lineup, hosts)
+        if crossing is not None:
+            return Plan(level, problem="the ranks issued operations that do not match", causes=(crossing,))
+    try:
+        return _plan(level, lineups, snapshots)
+    except _Impossible as reason:
+        return Plan(level, problem=str(reason))
+
+
+def _plan(level: int, lineups: dict[Channel, Lineup], snapshots: Sequence[Snapshot]) -> Plan:
+    for snapshot in snapshots:
+        if snapshot.problem:
+            raise _Impossible(f"on rank {snapshot.rank}, {snapshot.problem}")
+        if snapshot.overflowed:
+            raise _Impossible(f"rank {snapshot.rank} used more tags for send and recv than the ledger can follow")
+    starts = {snapshot.rank: snapshot.starts[level - 1] for snapshot in snapshots}
+    gaps = [gap for lineup in lineups.values() if not lineup.channel.point_to_point for gap in _gaps(lineup)]
+    beyond = {gap.node[0] for gap in gaps if lineups[gap.node[0]].outsiders}
+    if beyond:
+        if all(channel.group in snapshot.enclosed for channel in beyond for snapshot in snapshots):
+            return Plan(level, escalate=True)
+        raise _Impossible(
+            "the block used a group with ranks that are not in the block, and those would be handed filler. "
+            "Give the block a target that spans every group used inside it"
+        )
+    gaps += _message_gaps(lineups, starts)
+    gaps, kept = _leave_older_messages(gaps, starts)
+    for gap in gaps:
+        _check(gap, starts)
+    destroyed = {group for snapshot in snapshots for group in snapshot.destroyed}
+    return Plan(
+        level,
+        fills=tuple(gap.fill for gap in _in_issue_order(gaps)),
+        exposed=_exposed(gaps, lineups),
+        probes=_probes(lineups, destroyed),
+        kept=tuple(kept.items()),
+    )
+
+
+def _gaps(lineup: Lineup) -> Iterator[_Gap]:
+    for position in range(lineup.least, lineup.most):
+        issued = {rank: op for rank, page in lineup.pages.items() if (op := page.at(position)) is not None}
+        behind = tuple(rank for rank in lineup.members if lineup.count(rank) <= position)
+        if len(issued) + len(behind) < len(lineup.members):
+            raise _Impossible(f"{name_ranks(behind)} fell further behind {lineup.title} than the ledger reaches")
+        yield _Gap((lineup.channel, position), issued, behind)
+
+
+def _message_gaps(lineups: dict[Channel, Lineup], starts: dict[int, int]) -> Iterator[_Gap]:
+    """Unmatched sends and receives. An open receive from any source takes one spare send."""
+    wildcards = {channel: lineup for channel, lineup in lineups.items() if channel.source == ANY_SOURCE}
+    taken: Counter[Channel] = Counter()
+    for channel, lineup in lineups.items():
+        if not channel.point_to_point or channel in wildcards:
+            continue
+        wildcard = channel._replace(source=ANY_SOURCE)
+        for gap in _gaps(lineup):
+            if channel.source in gap.issued and wildcard in wildcards and taken[wildcard] < wildcards[wildcard].most:
+                taken[wildcard] += 1
+            else:
+                yield gap
+    for channel, lineup in wildcards.items():
+        senders = [rank for rank in lineup.members if rank != channel.destination and rank in starts]
+        for position in range(taken[channel], lineup.most):
+            op = lineup.pages[channel.destination].at(position)
+            if op is None or not senders or lineup.outsiders:
+                raise _Impossible(f"there is no telling who was to send the message {lineup.title}")
+            yield _Gap((channel, position), {channel.destination: op}, (senders[0],))
+
+
+def _predates_block(gap: _Gap, starts: dict[int, int]) -> bool:
+    """Issued before the block and not waited for: its counterpart may well be due after the block."""
+    return all(op.order < starts[rank] and not op.awaited for rank, op in gap.issued.items())
+
+
+def _leave_older_messages(gaps: list[_Gap], starts: dict[int, int]) -> tuple[list[_Gap], dict[Channel, int]]:
+    needed = {gap.node[0] for gap in gaps if not (gap.node[0].point_to_point and _predates_block(gap, starts))}
+    kept: dict[Channel, int] = {}
+    for channel, position in (gap.node for gap in gaps):
+        if channel not in needed:
+            kept.setdefault(channel, position)
+    return [gap for gap in gaps if gap.node[0] in needed], kept
+
+
+def _check(gap: _Gap, starts: dict[int, int]) -> None:
+    for rank, op in gap.issued.items():
+        what = f"the {describe(op.call)} that rank {rank} issued at {op.site or 'an unknown line'}"
+        if op.call.no_stand_in:
+            raise _Impossible(f"there is no stand-in for {what}: {op.call.no_stand_in}")
+        if op.writes_state:
+            raise _Impossible(f"a stand-in for {what} would put filler in a parameter or in optimizer state")
+        if _predates_block(gap, starts):
+            raise _Impossible(f"{what}, before the block, is still open, and a stand-in would corrupt its result")
+
+
+def _in_issue_order(gaps: list[_Gap]) -> list[_Gap]:
+    """An order that agrees with that of every rank. Streams deadlock on any other, and a group must exist first."""
+    by_node = {gap.node: gap for gap in gaps}
+    by_rank: dict[int, list[tuple[int, _Node]]] = defaultdict(list)
+    for gap in gaps:
+        for rank, op in gap.issued.items():
+            by_rank[rank].append((op.order, gap.node))
+    sorter = graphlib.TopologicalSorter[_Node](dict.fromkeys(by_node, ()))
+    for issued in by_rank.values():
+        for (_, before), (_, after) in itertools.pairwise(sorted(issued)):
+            sorter.add(after, before)
+    try:
+        sorter.prepare()
+    except graphlib.CycleError:
+        if any(gap.blocks or any(op.queued for op in gap.issued.values()) for gap in gaps):
+            raise _Impossible("the ranks issued operations on different groups in different orders") from None
+        return gaps  # Asynchronous operations on the host do not wait for each other across channels.
+    ordered: list[_Gap] = []
+    ready: list[_Gap] = []
+    while sorter.is_active():
+        ready += (by_node[node] for node in sorter.get_ready())
+        # A stand-in that blocks goes as late as it can: a rank that it needs may be waiting for one of the others.
+        ready.sort(key=lambda gap: gap.blocks)
+        ordered.append(ready.pop(0))
+        sorter.done(ordered[-1].node)
+    return ordered
+
+
+def _exposed(gaps: list[_Gap], lineups: dict[Channel, Lineup]) -> tuple[int, ...]:
+    """Ranks with an unmatched operation, and ranks that a stream may pass its filler on to."""
+    tainted_from: dict[int, int] = {}
+
+    def taint(issued: dict[int, Op]) -> bool:
+        fresh = {rank: op.order for rank, op in issued.items() if op.order < tainted_from.get(rank, op.order + 1)}
+        tainted_from.update(fresh)
+        return bool(fresh)
+
+    for gap in gaps:
+        taint(gap.issued)
+    queued: dict[_Node, dict[int, Op]] = defaultdict(dict)
+    for channel, lineup in lineups.items():
+        for rank, page in lineup.pages.items():
+            for position, op in enumerate(page.ops, page.count - len(page.ops)):
+                if op.queued:
+                    queued[channel, position][rank] = op
+    spreading = True
+    while spreading:
+        spreading = False
+        for issued in queued.values():
+            if any(op.order > tainted_from.get(rank, op.order) for rank, op in issued.items()):
+                spreading |= taint(issued)
+    return tuple(sorted(tainted_from))
+
+
+def _probes(lineups: dict[Channel, Lineup], destroyed: set[str]) -> tuple[tuple[Channel, str, bool], ...]:
+    probes: dict[Channel, tuple[str, bool]] = {}
+    for channel, lineup in lineups.items():
+        call = next(iter(lineup.pages.values())).ops[-1].call
+        whole_group = Channel(channel.group, channel.backend)
+        if call.kind != NEW_GROUP and not lineup.outsiders and channel.group not in destroyed:
+            messages = channel.point_to_point or probes.get(whole_group, ("", False))[1]
+            probes[whole_group] = (call.device, messages)
+    return tuple((channel, device, messages) for channel, (device, messages) in sorted(probes.items()))

@@ -1,0 +1,169 @@
+"""Line up the ledgers of a team, and find where they differ."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ..errors import DivergenceError
+from .ledger import Page
+from .messages import Alarm, Answer, Cause, Fatal, Intent, Passed, Snapshot, Verdict
+from .ops import ANY_SOURCE, Channel, describe, shared_specs, signature
+from .text import name_block, name_ranks
+from .verdict import diagnosed
+
+_MAX_COLUMNS = 3
+_ROWS_AROUND = 2
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """One channel, as each of its members has it. A rank without a page has issued nothing there."""
+
+    channel: Channel
+    members: tuple[int, ...]
+    pages: Mapping[int, Page]
+
+    def count(self, rank: int) -> int:
+        return self.pages[rank].count if rank in self.pages else 0
+
+    @property
+    def least(self) -> int:
+        return min(map(self.count, self.members))
+
+    @property
+    def most(self) -> int:
+        return max(page.count for page in self.pages.values())
+
+    @property
+    def outsiders(self) -> bool:
+        return any(page.outsiders for page in self.pages.values())
+
+    @property
+    def title(self) -> str:
+        channel = self.channel
+        if channel.source == ANY_SOURCE:
+            return f"from any rank to rank {channel.destination}, tag {channel.tag}"
+        if channel.point_to_point:
+            return f"from rank {channel.source} to rank {channel.destination}, tag {channel.tag}"
+        return f"on the {channel.backend} group of {name_ranks(self.members)}"
+
+
+def line_up(team: Sequence[int], reports: Iterable[Snapshot | Answer]) -> dict[Channel, Lineup]:
+    by_channel: dict[Channel, dict[int, Page]] = defaultdict(dict)
+    for report in reports:
+        for page in report.pages:
+            by_channel[page.channel][report.rank] = page
+    lineups = {}
+    for channel, pages in sorted(by_channel.items()):
+        if channel.point_to_point and channel.source != ANY_SOURCE:
+            members: tuple[int, ...] = (channel.source, channel.destination)
+        else:
+            members = next(iter(pages.values())).members or tuple(team)
+        lineups[channel] = Lineup(channel, members, pages)
+    return lineups
+
+
+def find_crossing(lineup: Lineup, hosts: Mapping[int, str]) -> Cause | None:
+    """The first position at which ranks issued different operations, if there is one."""
+    pages = lineup.pages
+    if lineup.channel.point_to_point or len({page.digest for page in pages.values()}) == 1:
+        return None
+    first = min(page.count - len(page.ops) for page in pages.values())
+    for position in range(first, lineup.most):
+        ops = {rank: op for rank, page in pages.items() if (op := page.at(position)) is not None}
+        camps = camps_by({rank: signature(op.call) for rank, op in ops.items()})
+        if len(camps) > 1:
+            claims = [f"{name_ranks(camp)} issued {describe(ops[camp[0]].call)}" for camp in camps[:_MAX_COLUMNS]]
+            return diverged(camps, hosts, " where ".join(claims[::-1]), side_by_side(lineup, position))
+    if lineup.least == lineup.most:
+        camps = camps_by({rank: page.digest for rank, page in pages.items()})
+        return diverged(camps, hosts, f"the operations {lineup.title} differed, further back than the ledger reaches")
+    return None
+
+
+def find_mismatch(first: Intent, own: Intent) -> Cause | None:
+    """Strict mode's comparison, in which shapes count and not only sizes."""
+    calls = first.op.call, own.op.call
+    if len({(signature(call), shared_specs(call)) for call in calls}) == 1:
+        return None
+    message = (
+        f"rank {own.rank} was about to issue {describe(own.op.call)} at {own.op.site} "
+        f"where rank {first.rank} issued {describe(first.op.call)} at {first.op.site}"
+    )
+    return diverged([[first.rank], [own.rank]], {first.rank: first.host, own.rank: own.host}, message)
+
+
+def camps_by(keys: Mapping[int, object]) -> list[list[int]]:
+    """Ranks with equal keys, the largest camp first."""
+    camps = defaultdict(list)
+    for rank, key in sorted(keys.items()):
+        camps[key].append(rank)
+    return sorted(camps.values(), key=len, reverse=True)
+
+
+def diverged(camps: list[list[int]], hosts: Mapping[int, str], message: str, detail: str = "") -> Cause:
+    """Names those who differ from a clear majority, or else everyone."""
+    odd = camps[1:] if len(camps) > 1 and len(camps[0]) > len(camps[1]) else camps
+    return diagnosed(DivergenceError, [rank for camp in odd for rank in camp], hosts, message, detail)
+
+
+def side_by_side(lineup: Lineup, position: int) -> str:
+    """A table of what the ranks issued around ``position``. Ranks that issued the same share a column."""
+    rows = range(max(0, position - _ROWS_AROUND), min(lineup.most, position + _ROWS_AROUND + 1))
+
+    def cells(rank: int) -> tuple[str, ...]:
+        lines: list[str] = []
+        for row in rows:
+            op = lineup.pages[rank].at(row) if rank in lineup.pages else None
+            missing = "(not issued)" if row >= lineup.count(rank) else "(no longer on record)"
+            lines += [describe(op.call), f"  at {op.site}" if op.site else ""] if op else [missing, ""]
+        return tuple(lines)
+
+    camps = camps_by({rank: cells(rank) for rank in lineup.members})
+    labels = [text for row in rows for text in (f"{'>' if row == position else ' '} {row + 1}", "")]
+    columns = [("", *labels), *((name_ranks(camp), *cells(camp[0])) for camp in sorted(camps[:_MAX_COLUMNS]))]
+    widths = [max(map(len, column)) for column in columns]
+    lines = [
+        " | ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
+        for line in zip(*columns, strict=True)
+    ]
+    if len(camps) > _MAX_COLUMNS:
+        lines.append(f"Not shown: {name_ranks(rank for camp in camps[_MAX_COLUMNS:] for rank in camp)}")
+    return "\n".join([f"Operations {lineup.title}:", *lines])
+
+
+def find_stray_block(snapshots: Sequence[Snapshot]) -> Alarm | None:
+    """An alarm if the ranks are not all leaving the same block."""
+    by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
+    camps = camps_by({rank: snapshot.path for rank, snapshot in by_rank.items()})
+    if len(camps) == 1:
+        return None
+    examples = [(camp, by_rank[camp[0]]) for camp in camps[:_MAX_COLUMNS]]
+    claims = [
+        f"{name_ranks(camp)} reached the end of {' in '.join(map(name_block, each.path[::-1]))} ({each.site})"
+        for camp, each in examples
+    ]
+    cause = diverged(camps, {rank: each.host for rank, each in by_rank.items()}, " while ".join(claims[::-1]))
+    return Alarm(min(len(snapshot.path) for snapshot in snapshots), (cause,))
+
+
+def audit(team: Sequence[int], snapshots: Sequence[Snapshot]) -> Passed | Alarm | Fatal:
+    """Decide a block in which nobody raised, but after which the ledgers differ."""
+    hosts = {snapshot.rank: snapshot.host for snapshot in snapshots}
+    overflowed = any(snapshot.overflowed for snapshot in snapshots)
+    matched = []
+    for channel, lineup in line_up(team, snapshots).items():
+        unfinished = any(op.pending or op.queued for page in lineup.pages.values() for op in page.ops)
+        if (channel.point_to_point and overflowed) or (lineup.least != lineup.most and not unfinished):
+            # Operations that finished had their counterparts, even if those were issued before the ledgers began.
+            matched.append((channel, lineup.most))
+            continue
+        crossing = find_crossing(lineup, hosts)
+        if crossing is not None:
+            problem = "operations that do not match were paired, so their results cannot be trusted"
+            return Fatal(Verdict((crossing,), snapshots[0].path[-1], problem=problem))
+        if all(page.count - len(page.ops) <= lineup.least for page in lineup.pages.values()):
+            matched.append((channel, lineup.least))
+    return find_stray_block(snapshots) or Passed(tuple(matched))

@@ -1,0 +1,81 @@
+"""Who waits for whom, and which of those waits can never end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from .compare import line_up
+from .messages import Answer
+from .ops import ANY_SOURCE, Channel
+
+_MARGIN = 0.25
+
+
+class Waits:
+    """A proof needs all ranks at one instant, but their answers come at different ones. So a wait counts only if
+    it had begun before the call went out, ``took`` seconds ago."""
+
+    def __init__(self, team: Sequence[int], answers: Mapping[int, Answer], took: float) -> None:
+        meeting = max(answer.meeting for answer in answers.values())
+        # A rank at an earlier meeting is about to move on, and its positions count from another point.
+        self._abreast = {
+            rank: each for rank, each in answers.items() if each.meeting == meeting or each.state == "left"
+        }
+        self._team = team
+        self._took = took
+        self._shared = {group for answer in answers.values() for group in answer.shared}
+        self._absent: dict[object, frozenset[int]] = {}
+        self.lineups = line_up(team, self._abreast.values())
+
+    def stuck(self) -> set[int]:
+        """The largest set of ranks that all wait for each other, or for a rank that has left."""
+        stuck = {
+            rank
+            for rank, answer in self._abreast.items()
+            if answer.state == "left"
+            or (answer.state != "running" and (answer.broken or answer.still >= self._took + _MARGIN))
+        }
+        while free := {rank for rank in stuck if not self._held(self._abreast[rank], stuck)}:
+            stuck -= free
+        return stuck
+
+    def needs(self, answer: Answer) -> frozenset[int]:
+        if answer.state == "exit":
+            return self._not_at_exit(answer)
+        return frozenset().union(*(self._not_issued(answer.rank, *position) for position in answer.blocked_on))
+
+    def _held(self, answer: Answer, stuck: set[int]) -> bool:
+        if answer.state == "left":
+            return True
+        if answer.state == "exit":
+            return not stuck.isdisjoint(self._not_at_exit(answer))
+        for channel, position in answer.blocked_on:
+            absent = self._not_issued(answer.rank, channel, position)
+            # Any one sender can end a receive from any source.
+            if not absent or not (absent <= stuck if channel.source == ANY_SOURCE else absent & stuck):
+                return False
+        return bool(answer.blocked_on)
+
+    def _not_at_exit(self, answer: Answer) -> frozenset[int]:
+        if answer.team not in self._absent:
+            there = {rank for rank, each in self._abreast.items() if each.state == "exit" and each.team == answer.team}
+            self._absent[answer.team] = frozenset(answer.needs or self._team) - there
+        return self._absent[answer.team]
+
+    def _not_issued(self, rank: int, channel: Channel, position: int) -> frozenset[int]:
+        lineup = self.lineups.get(channel)
+        if lineup is None or channel.group in self._shared:
+            return frozenset()
+        if channel.source == ANY_SOURCE:
+            spare = sum(
+                max(0, each.count(other.source) - each.count(rank))
+                for other, each in self.lineups.items()
+                if other != channel and other._replace(source=ANY_SOURCE) == channel
+            )
+            return frozenset() if spare > position or lineup.outsiders else frozenset(lineup.members) - {rank}
+        if rank == channel.source and channel._replace(source=ANY_SOURCE) in self.lineups:
+            return frozenset()
+        if (channel, position) not in self._absent:
+            behind = (member for member in lineup.members if lineup.count(member) <= position)
+            self._absent[channel, position] = frozenset(behind)
+        return self._absent[channel, position]

@@ -1,0 +1,211 @@
+"""What the answers to a roll call prove: a lost rank, a deadlock, a stall, or nothing yet."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ..errors import DivergenceError, RankLostError, StallError
+from .compare import camps_by, find_crossing, line_up, side_by_side
+from .deadlock import Waits
+from .messages import Alarm, Answer, Cause, Fatal, Verdict
+from .text import duration, first_line, name_block, name_ranks
+from .verdict import diagnosed, fold, fold_places
+
+_BROKEN_FOR = 3.0
+"""How long a transport error may wait for a better explanation."""
+
+
+@dataclass(frozen=True)
+class Roll:
+    """The outcome of one roll call, as its caller saw it."""
+
+    team: Sequence[int]
+    caller: int
+    answers: Mapping[int, Answer]
+    hosts: Mapping[int, str]
+    took: float
+    """Seconds from the call to the last answer read."""
+    disconnected: frozenset[int] = frozenset()
+    """Silent ranks whose connection to the caller was closed from their side."""
+
+    @property
+    def own(self) -> Answer:
+        return self.answers[self.caller]
+
+    @property
+    def idle(self) -> float:
+        """Seconds since any rank made progress."""
+        return min(answer.idle for answer in self.answers.values() if answer.state != "left")
+
+    @property
+    def late(self) -> list[int]:
+        """The ranks that are being waited for."""
+        busy = [rank for rank in self.team if rank not in self.answers or self.answers[rank].state == "running"]
+        return busy or [rank for rank, answer in self.answers.items() if answer.state == "blocked"]
+
+
+def diagnose(roll: Roll, timeout: float) -> Alarm | Fatal | None:
+    return _lost(roll) or _crossed(roll) or _deadlocked(roll) or _stalled(roll, timeout)
+
+
+def fatal(roll: Roll, found: Iterable[Cause], problem: str) -> Fatal:
+    causes = fold([*found, *(cause for answer in roll.answers.values() for cause in answer.causes)])
+    places = fold_places({rank: whereabouts(answer) for rank, answer in roll.answers.items()})
+    return Fatal(Verdict(causes, roll.own.path[-1] if roll.own.path else "", places, problem))
+
+
+def whereabouts(answer: Answer) -> str:
+    at = f" at {answer.site}" if answer.site else ""
+    if answer.state == "left":
+        return "has exited"
+    if answer.broken:
+        return f"lost its connection{at}"
+    if answer.state == "exit":
+        block = name_block(answer.path[-1]) if answer.path and not answer.team else "a block on another group"
+        return f"waiting at the end of {block}{at}"
+    inside = "" if answer.path else " (outside any block)"
+    if answer.state == "running":
+        return f"running{at}{inside}"
+    return f"waiting in {answer.operation}{at}{inside}"
+
+
+def lost(ranks: Iterable[int], hosts: Mapping[int, str], evidence: str) -> Cause:
+    ranks = sorted(ranks)
+    where = f" on {hosts[ranks[0]]}" if len(ranks) == 1 and hosts.get(ranks[0]) else ""
+    return diagnosed(RankLostError, ranks, hosts, f"lost {name_ranks(ranks)}{where}: {evidence}")
+
+
+def departed(farewell: Answer, waiting: Iterable[int]) -> list[Cause]:
+    """The causes when a rank that has exited in an orderly way is still needed."""
+    rank, hosts = farewell.rank, {farewell.rank: farewell.host}
+    if farewell.causes:
+        cause = farewell.causes[0]
+        reason = f"it exited on an uncaught {cause.type_name}: {first_line(cause.message)}"
+        return [diagnosed(RankLostError, [rank], hosts, lost([rank], hosts, reason).message, cause.traceback)]
+    message = f"rank {rank} finished the program or destroyed its process group, leaving {name_ranks(waiting)} waiting"
+    return [diagnosed(DivergenceError, [rank], hosts, message)]
+
+
+def _lost(roll: Roll) -> Fatal | None:
+    gone = {rank for answer in roll.answers.values() for rank in answer.gone} - roll.answers.keys()
+    cut_off = roll.disconnected - gone - roll.answers.keys()
+    if not gone | cut_off:
+        return None
+    waits = Waits(roll.team, roll.answers, 0)
+    staying = (answer for answer in roll.answers.values() if answer.state != "left")
+    if not any(answer.path or answer.broken or waits.needs(answer) & (gone | cut_off) for answer in staying):
+        return None  # Nobody needs it.
+    causes = []
+    if gone:
+        causes.append(lost(gone, roll.hosts, "the process is gone (it crashed, was killed, or ran out of host memory)"))
+    if cut_off:
+        causes.append(lost(cut_off, roll.hosts, "the connection was closed, and no answer comes"))
+    return fatal(roll, causes, "a rank is gone")
+
+
+def _crossed(roll: Roll) -> Fatal | None:
+    """Different operations at one position, with a rank hanging on them."""
+    abreast = [answer for answer in roll.answers.values() if answer.meeting == roll.own.meeting]
+    blocked = {channel for answer in abreast for channel, _ in answer.blocked_on}
+    shared = {group for answer in abreast for group in answer.shared}
+    for channel, lineup in line_up(roll.team, abreast).items():
+        if channel in blocked and channel.group not in shared:
+            crossing = find_crossing(lineup, roll.hosts)
+            if crossing is not None:
+                return fatal(roll, [crossing], "the ranks issued operations that do not match")
+    return None
+
+
+def _deadlocked(roll: Roll) -> Alarm | Fatal | None:
+    waits = Waits(roll.team, roll.answers, roll.took)
+    stuck = waits.stuck()
+    waiting = {rank for rank in stuck if roll.answers[rank].state != "left"}
+    recovering = any(answer.frozen for answer in roll.answers.values())
+    if not waiting:
+        return None
+    needed = {other for rank in waiting for other in waits.needs(roll.answers[rank])} & stuck
+    left = [roll.answers[rank] for rank in sorted(needed - waiting)]
+    if left:
+        # One that died of a transport error is a victim, unless it is all there is to go by.
+        left = [farewell for farewell in left if not farewell.broken] or left
+        causes = [cause for farewell in left for cause in departed(farewell, waiting)]
+        others = {rank: answer for rank, answer in roll.answers.items() if answer.state != "left"}
+        return fatal(Roll(roll.team, roll.caller, others, roll.hosts, roll.took), causes, "a rank has exited")
+    if recovering and all(roll.answers[rank].frozen for rank in waiting):
+        return None  # Catch-up is about to release them.
+    if any(roll.answers[rank].broken for rank in waiting):
+        return None
+    cause = _explain(roll, waits, waiting)
+    everyone = [roll.answers.get(rank) for rank in roll.team]
+    depths = [len(each.path) if each and each.meeting == roll.own.meeting else 0 for each in everyone]
+    if min(depths) and not recovering:
+        return Alarm(min(depths), (cause,))
+    return fatal(roll, [cause], "the ranks wait for each other, and catch-up cannot reach them all")
+
+
+def _explain(roll: Roll, waits: Waits, waiting: set[int]) -> Cause:
+    blocked = [roll.answers[rank] for rank in sorted(waiting) if roll.answers[rank].state == "blocked"]
+    first = blocked[0] if blocked else roll.answers[min(waiting)]
+    absent = sorted(waits.needs(first) & waiting)
+    alike = [rank for rank in waiting if whereabouts(roll.answers[rank]) == whereabouts(first)]
+    verb = "is" if len(alike) == 1 else "are"
+    never = "never issued" if blocked else "never reached"
+    message = f"{name_ranks(alike)} {verb} {whereabouts(first)}, which {name_ranks(absent)} {never}"
+    positions = dict(position for answer in blocked for position in answer.blocked_on[:1])
+    tables = [side_by_side(waits.lineups[channel], position) for channel, position in list(positions.items())[:3]]
+    handled = [
+        f"rank {rank} is handling this exception:\n{roll.answers[rank].handling}"
+        for rank in sorted(waiting)
+        if roll.answers[rank].handling and not roll.answers[rank].causes
+    ]
+    return diagnosed(DivergenceError, absent, roll.hosts, message, "\n\n".join(tables + handled[:2]))
+
+
+def _stalled(roll: Roll, timeout: float) -> Fatal | None:
+    broken = [answer for answer in roll.answers.values() if answer.broken]
+    expired = [answer for answer in broken if "timed out" in answer.broken.lower()]
+    if expired:
+        reason = f"the process group's own timeout ran out on {name_ranks(answer.rank for answer in expired)}"
+    elif roll.own.broken and roll.own.still >= _BROKEN_FOR:
+        problem = f"rank {roll.caller} cannot communicate: {first_line(roll.own.broken)}"
+        return fatal(roll, [], problem)
+    elif roll.idle >= timeout:
+        reason = f"the timeout of {duration(timeout)} ran out"
+    else:
+        return None
+    victims = {answer.rank for answer in broken}
+    late = roll.late or [rank for rank in roll.team if rank not in victims] or list(roll.team)
+    return stall(roll, late, f"made no progress for {duration(roll.idle)}, and {reason}")
+
+
+def missed_beat(roll: Roll, reason: str) -> Fatal:
+    """The caller's watchdog has fired. The caller is to blame unless it, or another rank, is waiting for someone."""
+    someone_waits = any(answer.state in ("exit", "blocked") for answer in roll.answers.values())
+    return _lost(roll) or stall(roll, roll.late or [roll.caller] if someone_waits else [roll.caller], reason)
+
+
+def stall(roll: Roll, late: Sequence[int], reason: str) -> Fatal:
+    message = f"{name_ranks(late)} {reason}"
+    stacks = camps_by({rank: _stack(roll.answers.get(rank)) for rank in late})
+    causes = [diagnosed(StallError, camp, roll.hosts, message, _stack(roll.answers.get(camp[0]))) for camp in stacks]
+    return fatal(roll, causes, "a rank is stuck")
+
+
+def _stack(answer: Answer | None) -> str:
+    if answer is None:
+        return "No answer: the process is stopped or unreachable, or one of its threads holds the GIL."
+    handling = f"\nIt is handling this exception:\n{answer.handling}" if answer.handling else ""
+    return f"Stack (most recent call last):\n{answer.stack.rstrip()}{handling}"
+
+
+def notice(roll: Roll) -> str:
+    """One line: who waits for whom, and where that rank is."""
+    late = roll.late
+    places = {rank: whereabouts(roll.answers[rank]) if rank in roll.answers else "not answering" for rank in late}
+    where = "; ".join(f"{name_ranks(ranks)}: {place}" for place, ranks in fold_places(places)[:3])
+    waiting = [rank for rank in roll.answers if rank not in late]
+    if not waiting or not late:
+        return f"no rank has made progress for {duration(roll.idle)} ({where})"
+    verb = "has" if len(waiting) == 1 else "have"
+    return f"{name_ranks(waiting)} {verb} waited {duration(roll.idle)} for {name_ranks(late)} ({where})"

@@ -1,0 +1,197 @@
+"""From an exception to a cause that can cross the store, and from a verdict to the exception that is raised."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..errors import DivergenceError, Failure, RankError, RankLostError, StallError
+from .messages import Cause, Scalar, Verdict
+from .report import is_diagnosis, render
+from .text import MAX_MESSAGE, MAX_TRACEBACK, clip
+from .verdict import UPDATED, common_kinds, lineage
+
+_VERDICT = "_collsafe_verdict"
+_MAX_ATTRIBUTES = 16
+_MAX_ATTRIBUTE = 500
+_BUILTIN_ATTRIBUTES = ("errno", "strerror", "filename", "name", "code")
+_DIAGNOSES = {lineage(kind)[0]: kind for kind in (DivergenceError, StallError, RankLostError)}
+
+
+def verdict_of(error: BaseException | None) -> Verdict | None:
+    """The verdict that ``error`` was built from, if a block raised it."""
+    verdict = None if error is None else _namespace(error).get(_VERDICT)
+    return verdict if isinstance(verdict, Verdict) else None
+
+
+def _namespace(error: BaseException) -> dict[str, object]:
+    namespace: dict[str, object] = object.__getattribute__(error, "__dict__")
+    return namespace
+
+
+def causes_of(error: BaseException, rank: int, host: str) -> tuple[Cause, ...]:
+    """Never raises, whatever the exception does. One from an inner block keeps the causes that it came with."""
+    verdict = verdict_of(error)
+    if verdict is not None and verdict.causes:
+        return verdict.causes
+    kind = type(error)
+    message = clip(message_of(error), MAX_MESSAGE)
+    try:
+        # Each piece on its own first, so that a huge message cannot push out the frames.
+        text = "".join(clip(piece, MAX_MESSAGE + 200) for piece in traceback.format_exception(error))
+    except Exception:
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        text = f"Traceback (most recent call last):\n{frames}{kind.__name__}: {message}"
+    name = clip(kind.__name__, 200)
+    return (Cause((rank,), (host,), name, message, clip(text, MAX_TRACEBACK), lineage(kind), _attributes(error)),)
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return f"<the {type(error).__name__} could not be printed>"
+
+
+def _attributes(error: BaseException) -> tuple[tuple[str, Scalar], ...]:
+    """Plain values such as ``errno``, so that a handler that looks at them does the same on every rank."""
+    found = dict(_namespace(error))
+    for name in _BUILTIN_ATTRIBUTES:
+        with contextlib.suppress(Exception):
+            found.setdefault(name, getattr(error, name))
+    if isinstance(error, SystemExit) and not isinstance(error.code, int | None):
+        found["code"] = message_of(error)
+    elif isinstance(error, SystemExit) and error.code is not None:
+        found["code"] = int(error.code)
+    kept: list[tuple[str, Scalar]] = []
+    for name, value in found.items():
+        if not _may_carry(name):
+            continue
+        if type(value) is str:
+            kept.append((name, clip(value, _MAX_ATTRIBUTE)))
+        elif value is None or type(value) is bool or type(value) is float or (type(value) is int and abs(value) < 1e30):
+            kept.append((name, value))
+    return tuple(kept[:_MAX_ATTRIBUTES])
+
+
+def _may_carry(name: object) -> bool:
+    return isinstance(name, str) and len(name) < 100 and not name.startswith("_") and not hasattr(RankError, name)
+
+
+def _loaded_class(name: str) -> type[BaseException] | None:
+    """Finds a class that this process already has. It imports nothing, and runs no module's ``__getattr__``."""
+    module, _, qualname = name.partition(":")
+    found: object = sys.modules.get(module)
+    for part in qualname.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if isinstance(found, type) and issubclass(found, BaseException):
+        return found
+    # Classes made inside a function have no name in their module.
+    local = {kind for kind in _descendants(BaseException) if (kind.__module__, kind.__qualname__) == (module, qualname)}
+    return local.pop() if len(local) == 1 else None
+
+
+def _descendants(kind: type[BaseException]) -> Iterator[type[BaseException]]:
+    for child in type.__subclasses__(kind):
+        yield child
+        yield from _descendants(child)
+
+
+def _reduce(error: RankError) -> tuple[Any, ...]:
+    verdict = verdict_of(error)
+    return RankError.__reduce__(error) if verdict is None else (functools.partial(build, exits=False), (verdict,))
+
+
+def _mix(original: type[BaseException]) -> type[RankError]:
+    if issubclass(RankError, original):
+        return RankError
+    if original.__module__ == RankError.__module__ and issubclass(original, RankError):
+        return original
+    namespace = {name: getattr(RankError, name) for name in ("__init__", "__str__", "__repr__")}
+    namespace |= {name: getattr(BaseException, name) for name in ("__setattr__", "__getattribute__", "__hash__")}
+    namespace |= {
+        "__module__": "collsafe",
+        "__reduce__": _reduce,
+        "__eq__": object.__eq__,
+        "__bool__": lambda self: True,
+    }
+    bases = (original,) if issubclass(original, RankError) else (RankError, original)
+    return type(f"RankError[{original.__name__}]", bases, namespace)
+
+
+_mixed: Callable[[Any], type[RankError]] = functools.lru_cache(maxsize=128)(_mix)
+
+
+def _blank(kind: type[RankError]) -> RankError:
+    """An instance made without the original's constructor, whose arguments are unknown."""
+    for base in kind.__mro__:
+        if base.__module__ == "builtins" and issubclass(base, BaseException):
+            with contextlib.suppress(TypeError):
+                error: RankError = base.__new__(kind)
+                return error
+    raise TypeError(f"cannot make a {kind.__name__}")
+
+
+def raisable_kinds(verdict: Verdict) -> tuple[str, ...]:
+    """Those of the failures' common classes that this rank has loaded, can subclass, and can print."""
+    kinds = []
+    for name in common_kinds(verdict):
+        original = _loaded_class(name)
+        with contextlib.suppress(Exception):
+            if original is not None:
+                traceback.format_exception(_rank_error(_mixed(original), verdict, ""))
+                kinds.append(name)
+    return tuple(kinds)
+
+
+def _rank_error(kind: type[RankError], verdict: Verdict, text: str) -> RankError:
+    error = _blank(kind)
+    failures = [
+        Failure(rank, host, cause.type_name, cause.message, cause.traceback)
+        for cause in verdict.causes
+        for rank, host in zip(cause.ranks, cause.hosts, strict=True)
+    ]
+    failures.sort(key=lambda failure: failure.rank)
+    RankError.__init__(error, text, failures, recoverable=not verdict.problem, updated=UPDATED in verdict.facts)
+    if kind.__module__ != RankError.__module__:
+        for name, value in verdict.causes[0].attributes:
+            if name in _BUILTIN_ATTRIBUTES:
+                with contextlib.suppress(Exception):
+                    setattr(error, name, value)
+            elif _may_carry(name):
+                _namespace(error)[name] = value
+    if isinstance(error, SyntaxError):
+        error.msg = text  # What Python prints for this class, in place of str().
+    return error
+
+
+def _exit_request(verdict: Verdict, text: str) -> BaseException | None:
+    if any("builtins:KeyboardInterrupt" in cause.lineage for cause in verdict.causes):
+        return KeyboardInterrupt(text)
+    exits = [cause for cause in verdict.causes if "builtins:SystemExit" in cause.lineage]
+    if not exits:
+        return None
+    codes = [dict(cause.attributes).get("code") for cause in exits]
+    # One rank's clean exit must not pass another rank's error off as success.
+    fallback = codes[0] if len(exits) == len(verdict.causes) else text
+    return SystemExit(next((code for code in codes if code), fallback))
+
+
+def build(verdict: Verdict, *, exits: bool = True) -> BaseException:
+    """The exception for ``verdict``. Without ``exits``, even a KeyboardInterrupt is told as a ``RankError``."""
+    text = render(verdict)
+    error = _exit_request(verdict, text) if exits else None
+    if error is None:
+        kind: type[RankError] = RankError
+        if not verdict.problem:
+            kind = _mixed(_loaded_class(verdict.kind) or RankError)
+        elif verdict.causes and is_diagnosis(verdict.causes[0]):
+            # Never the original class, so that no handler for that retries on damaged state.
+            kind = _DIAGNOSES[verdict.causes[0].lineage[0]]
+        error = _rank_error(kind, verdict, text)
+    _namespace(error)[_VERDICT] = verdict
+    return error

@@ -1,0 +1,157 @@
+"""One rank's bounded record of the operations that its team has not yet confirmed as matched."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from .ops import ANY_SOURCE, Channel, Op, signature
+
+MAX_OPS = 2048
+"""Records kept for each channel. Older operations live on in its count and digest."""
+MAX_CHANNELS = 8192
+_MODULUS = (1 << 61) - 1
+_FACTOR = 1_000_003
+
+
+@dataclass(frozen=True)
+class Page:
+    """A channel's part of a ledger, as it is shown to peers."""
+
+    channel: Channel
+    members: tuple[int, ...]
+    """The team's ranks that are in the group. Empty means all of them."""
+    outsiders: bool
+    """Whether the group also has ranks from outside the team."""
+    count: int
+    digest: int
+    ops: tuple[Op, ...]
+    """The last of the ``count`` operations."""
+
+    def at(self, position: int) -> Op | None:
+        index = position - (self.count - len(self.ops))
+        return self.ops[index] if 0 <= index < len(self.ops) else None
+
+
+@dataclass(slots=True)
+class _Track:
+    members: tuple[int, ...]
+    outsiders: bool
+    count: int = 0
+    digest: int = 0
+    ops: deque[Op] = field(default_factory=lambda: deque(maxlen=MAX_OPS))
+
+    def append(self, op: Op) -> None:
+        self.count += 1
+        self.digest = (self.digest * _FACTOR + signature(op.call)) % _MODULUS
+        self.ops.append(op)
+
+
+class Ledger:
+    """Positions count from the last point at which the team found a channel level."""
+
+    def __init__(self, rank: int, team: tuple[int, ...]) -> None:
+        self._rank = rank
+        self._team = team
+        self._tracks: dict[Channel, _Track] = {}
+        self._settled: dict[Channel, int] = {}
+        self.overflowed = False
+        """Sends and receives used more tags than can be kept, and are no longer recorded."""
+
+    def record(self, channel: Channel, op: Op, members: tuple[int, ...] = (), outsiders: bool = False) -> None:
+        track = self._tracks.get(channel)
+        if track is None:
+            if channel.point_to_point and (self.overflowed or len(self._tracks) >= MAX_CHANNELS):
+                self._overflow()
+                return
+            track = self._tracks[channel] = _Track(members, outsiders)
+        track.append(op)
+
+    def _overflow(self) -> None:
+        if not self.overflowed:
+            self.overflowed = True
+            self._tracks = {channel: track for channel, track in self._tracks.items() if not channel.point_to_point}
+
+    def retract(self, channel: Channel, op: Op) -> bool:
+        """Take back an operation that was refused before it ran. False if it is not here."""
+        track = self._tracks.get(channel)
+        if track is None or op not in track.ops:
+            return False
+        later = []
+        while True:
+            last = track.ops.pop()
+            track.count -= 1
+            track.digest = (track.digest - signature(last.call)) * pow(_FACTOR, -1, _MODULUS) % _MODULUS
+            if last is op:
+                break
+            later.append(last)
+        for kept in reversed(later):
+            track.append(kept)
+        if not track.count:
+            del self._tracks[channel]
+        return True
+
+    def resolve_source(self, channel: Channel, op: Op, source: int) -> None:
+        """A receive from any source has finished: count it against the rank that sent."""
+        track = self._tracks.get(channel)
+        if track is not None and self.retract(channel, op) and source in self._team:
+            self.record(channel._replace(source=source), op, track.members, track.outsiders)
+
+    def position(self, channel: Channel, op: Op) -> int | None:
+        track = self._tracks.get(channel)
+        if track is None or op not in track.ops:
+            return None
+        return track.count - len(track.ops) + track.ops.index(op)
+
+    def next_position(self, channel: Channel) -> int:
+        """The place of the next collective, counted from the team's first block."""
+        track = self._tracks.get(channel)
+        return self._settled.get(channel, 0) + (track.count if track else 0)
+
+    def is_settled(self, channel: Channel, position: int) -> bool:
+        return position < self._settled.get(channel, 0)
+
+    def counts(self) -> dict[Channel, int]:
+        return {channel: track.count for channel, track in self._tracks.items()}
+
+    def pages(self, keep: int = MAX_OPS) -> tuple[Page, ...]:
+        return tuple(
+            Page(channel, track.members, track.outsiders, track.count, track.digest, tuple(track.ops)[-keep:])
+            for channel, track in self._tracks.items()
+        )
+
+    def share(self, path: Iterable[str]) -> int:
+        """This rank's term of a sum that is zero when all ranks left the same block after the same operations.
+
+        On each channel one rank subtracts what the others add, so the vote compares ledgers at no extra cost.
+        """
+        total = self._weight(self._team) * _mix(repr(tuple(path)))
+        for channel, track in self._tracks.items():
+            if channel.source == ANY_SOURCE:
+                weight = 1
+            elif channel.point_to_point:
+                weight = 1 if self._rank == channel.source else -1
+            else:
+                weight = self._weight(track.members or self._team)
+            total += weight * _mix(f"{tuple(channel)}{track.digest}")
+        return total
+
+    def _weight(self, members: tuple[int, ...]) -> int:
+        return 1 - len(members) if self._rank == members[0] else 1
+
+    def settle(self, counts: Mapping[Channel, int]) -> None:
+        """Drop the first operations of these channels: every rank has issued them."""
+        for channel, count in counts.items():
+            if not channel.point_to_point:
+                self._settled[channel] = self._settled.get(channel, 0) + count
+            track = self._tracks.pop(channel, None)
+            if track is not None and (left := track.count - count) > 0:
+                rest = self._tracks[channel] = _Track(track.members, track.outsiders)
+                for op in tuple(track.ops)[-left:]:
+                    rest.append(op)
+
+
+def _mix(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")

@@ -1,0 +1,240 @@
+"""What ranks tell each other: reports that one rank collects, and events that all ranks hear in one order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .ledger import Page
+from .ops import Channel, Op
+
+Scalar = bool | int | float | str | None
+
+
+@dataclass(frozen=True)
+class Cause:
+    """One failure, and every rank that had it."""
+
+    ranks: tuple[int, ...]
+    hosts: tuple[str, ...]
+    type_name: str
+    message: str
+    traceback: str
+    lineage: tuple[str, ...]
+    """Its class and that class's bases, nearest first, as ``module:qualname``."""
+    attributes: tuple[tuple[str, Scalar], ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.ranks or len(self.ranks) != len(self.hosts):
+            raise ValueError("a cause needs ranks, and a host for each")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a block failed. Every rank builds its exception from the same one."""
+
+    causes: tuple[Cause, ...] = ()
+    block: str = ""
+    places: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """Where the other ranks were."""
+    problem: str = ""
+    """Why the job cannot go on. Empty if it can."""
+    facts: tuple[str, ...] = ()
+    """How far the step had come on any rank."""
+    kind: str = ""
+    """The exception class to mix in, from the causes' lineage."""
+
+
+# Reports
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A ledger that has stopped moving."""
+
+    rank: int
+    host: str
+    path: tuple[str, ...]
+    """The names of the team's open blocks, outermost first."""
+    level: int
+    """The depth of the block that this rank knows to have failed."""
+    pages: tuple[Page, ...]
+    starts: tuple[int, ...] = ()
+    """For each block in ``path``, the order of the first operation that could be its own."""
+    site: str = ""
+    problem: str = ""
+    destroyed: tuple[str, ...] = ()
+    overflowed: bool = False
+    enclosed: tuple[str, ...] = ()
+    """Groups with outsiders that a wider block around this one spans whole."""
+
+
+@dataclass(frozen=True)
+class Account:
+    """What happened on one rank, told once it is at the failed block's exit and has caught up."""
+
+    rank: int
+    causes: tuple[Cause, ...] = ()
+    place: str = ""
+    problem: str = ""
+    facts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Consent:
+    """Which of the verdict's exception classes a rank can raise, and whether it could discard its step."""
+
+    kinds: tuple[str, ...] = ()
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Intent:
+    """In strict mode: what the first rank to reach a position issues there."""
+
+    rank: int
+    host: str
+    op: Op
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A rank's reply to a roll call."""
+
+    call: int
+    rank: int
+    host: str
+    state: str
+    """``running``, ``exit`` (waiting at a block's), ``blocked`` (on an operation) or ``left``."""
+    meeting: int = 0
+    path: tuple[str, ...] = ()
+    team: str = ""
+    needs: tuple[int, ...] = ()
+    """With ``team``: whose exit it waits at, if not that of the team that called."""
+    blocked_on: tuple[tuple[Channel, int], ...] = ()
+    """It waits for at least one of these positions."""
+    frozen: bool = False
+    idle: float = 0.0
+    """Seconds since it last issued an operation, or entered or left a block."""
+    still: float = 0.0
+    """Seconds that it has been in this very wait."""
+    pages: tuple[Page, ...] = ()
+    shared: tuple[str, ...] = ()
+    """Groups that its other threads use, which may yet issue anything."""
+    operation: str = ""
+    """The one that it is blocked on, in words."""
+    site: str = ""
+    stack: str = ""
+    handling: str = ""
+    causes: tuple[Cause, ...] = ()
+    broken: str = ""
+    """The transport error that it got."""
+    gone: tuple[int, ...] = ()
+    """Ranks on its machine whose process no longer exists."""
+
+
+# Events
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """The block at depth ``level`` has failed."""
+
+    level: int
+    causes: tuple[Cause, ...] = ()
+    """Set when no rank raised, and a diagnosis is the cause."""
+
+
+@dataclass(frozen=True)
+class Audit:
+    """All ranks voted, but their ledgers differ."""
+
+
+@dataclass(frozen=True)
+class Passed:
+    """The audit found only operations that cross the block's end."""
+
+    matched: tuple[tuple[Channel, int], ...]
+
+
+@dataclass(frozen=True)
+class Fill:
+    """Ranks ``behind`` each owe one stand-in on ``channel``."""
+
+    channel: Channel
+    behind: tuple[int, ...]
+    issued: tuple[tuple[int, Op], ...]
+    """What peers issued, by rank: one example, or all where their arguments differ."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to bring every group level again."""
+
+    level: int
+    fills: tuple[Fill, ...] = ()
+    exposed: tuple[int, ...] = ()
+    """Ranks that will be handed filler, and must not run on."""
+    probes: tuple[tuple[Channel, str, bool], ...] = ()
+    """Channels to test afterwards, with the device, and whether sends or receives may be under way."""
+    kept: tuple[tuple[Channel, int], ...] = ()
+    """Channels with sends or receives from before the block, left open, and how many of theirs are matched."""
+    problem: str = ""
+    """Why catch-up is impossible, so that the groups are aborted."""
+    causes: tuple[Cause, ...] = ()
+    escalate: bool = False
+    """Only the wider block around this one can put things right."""
+
+
+@dataclass(frozen=True)
+class Release:
+    """No exposed rank can run on: issue the stand-ins."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The verdict, short of its exception class."""
+
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Final:
+    kind: str
+    problem: str
+
+
+@dataclass(frozen=True)
+class Fatal:
+    """The ranks cannot all meet. Each one that hears this aborts its groups and raises."""
+
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class RollCall:
+    caller: int
+
+
+@dataclass(frozen=True)
+class Notice:
+    """``caller`` has logged who is being waited for, so nobody else needs to."""
+
+    caller: int
+    idle: float
+
+
+@dataclass(frozen=True)
+class HostLeaving:
+    """The rank that hosts the store is about to take it away."""
+
+    farewell: Answer
+
+
+Body = Alarm | Audit | Passed | Plan | Release | Draft | Final | Fatal | RollCall | Notice | HostLeaving
+
+
+@dataclass(frozen=True)
+class Event:
+    meeting: int
+    """The number of block exits that the team had decided before."""
+    body: Body

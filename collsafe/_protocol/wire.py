@@ -1,0 +1,93 @@
+"""Messages as size-limited JSON, checked against their annotations.
+
+Anyone who can reach the store can write to it, so nothing read from it is unpickled, imported or trusted to have
+the right shape.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+MAX_BYTES = 6 << 20
+"""Below the 8 MiB at which a TCPStore drops the connection."""
+
+_T = TypeVar("_T")
+_Reader = Callable[[Any], Any]
+
+
+class MalformedRecord(Exception):
+    """A record is not what collsafe would have written, or is too large to write."""
+
+
+def encode(message: object) -> bytes:
+    data = json.dumps(message, default=_tagged, separators=(",", ":")).encode()
+    if len(data) > MAX_BYTES:
+        raise MalformedRecord(f"a {type(message).__name__} of {len(data)} bytes is over the limit of {MAX_BYTES}")
+    return data
+
+
+def _tagged(value: Any) -> dict[str, list[object]]:
+    return {type(value).__name__: [getattr(value, field.name) for field in dataclasses.fields(value)]}
+
+
+def decode(data: bytes, kind: type[_T]) -> _T:
+    try:
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES} bytes")
+        message: _T = _reader(typing.cast(Any, kind))(json.loads(data))
+    except (ValueError, RecursionError, OverflowError) as error:
+        raise MalformedRecord(f"expected a {kind.__name__}, found {data[:60]!r} ({error})") from None
+    return message
+
+
+@functools.cache
+def _reader(kind: Any) -> _Reader:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return functools.partial(_first_that_fits, [_reader(option) for option in arguments])
+    if origin is tuple and arguments[-1] is ...:
+        item = _reader(arguments[0])
+        return lambda value: tuple(map(item, _expect(list, value)))
+    if origin is tuple:
+        return functools.partial(_row, [_reader(column) for column in arguments])
+    if kind is float:
+        return lambda value: float(value) if type(value) is int else _expect(float, value)
+    if kind in (str, int, bool, types.NoneType):
+        return functools.partial(_expect, kind)
+    columns = [_reader(column) for column in typing.get_type_hints(kind).values()]
+    if dataclasses.is_dataclass(kind):
+        return functools.partial(_record, kind, columns)
+    return lambda value: kind(*_row(columns, value))
+
+
+def _expect(kind: type, value: Any) -> Any:
+    if type(value) is not kind:
+        raise ValueError(f"{type(value).__name__} in place of {kind.__name__}")
+    return value
+
+
+def _row(columns: list[_Reader], value: Any) -> tuple[Any, ...]:
+    if len(_expect(list, value)) != len(columns):
+        raise ValueError(f"{len(value)} fields in place of {len(columns)}")
+    return tuple(read(item) for read, item in zip(columns, value, strict=True))
+
+
+def _record(kind: Any, columns: list[_Reader], value: Any) -> Any:
+    if list(_expect(dict, value)) != [kind.__name__]:
+        raise ValueError(f"no {kind.__name__}")
+    return kind(*_row(columns, value[kind.__name__]))
+
+
+def _first_that_fits(options: list[_Reader], value: Any) -> Any:
+    for read in options:
+        try:
+            return read(value)
+        except ValueError:
+            continue
+    raise ValueError("none of the expected types")

@@ -1,0 +1,74 @@
+"""What a block's ``target`` means: which ranks it spans, and which training state lies behind it.
+
+A framework is looked at only if the program has imported it, since otherwise the target cannot be one of its objects.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+
+from .._backends.base import Team, TrainingState
+from .._backends.single import SingleTeam
+
+_alone = SingleTeam()
+_NO_STATE = TrainingState()
+_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_ACCEPTED = (
+    "None, a ProcessGroup, a DeviceMesh, a module (plain, DDP or FSDP), a list of modules and optimizers, "
+    "an Accelerator or a PartialState"
+)
+
+
+def resolve(target: object) -> tuple[Team, TrainingState]:
+    if "torch" not in sys.modules:
+        if target is not None:
+            raise refusal(target)
+        return on_its_own(), _NO_STATE
+    from . import accelerate, groups, modules
+
+    if target is None:
+        return groups.team_of(None), _NO_STATE
+    if groups.is_group(target):
+        return groups.team_of(target), _NO_STATE
+    found = modules.resolve(target) or accelerate.resolve(target)
+    if found is None:
+        raise refusal(target)
+    return found
+
+
+def team_if_any(target: object) -> Team:
+    """For a watchdog, which may well be guarding the very call that makes the group."""
+    dist = sys.modules.get("torch.distributed")
+    if target is None and not (dist is not None and dist.is_available() and dist.is_initialized()):
+        return _alone
+    return resolve(target)[0]
+
+
+def refusal(target: object) -> TypeError:
+    hint = ""
+    if inspect.isroutine(target):
+        hint = " As a decorator it needs parentheses: @collsafe.agree_raise()"
+    elif isinstance(target, str):
+        hint = f" To name the block, write name={target!r}."
+    return TypeError(f"The target must be {_ACCEPTED}, not {type(target).__name__}.{hint}")
+
+
+def alone() -> Team:
+    return _alone
+
+
+def on_its_own() -> Team:
+    """The team of a process that has no process group. That must not pass for a guarded job of many."""
+    for name in _SIZE_VARIABLES:
+        size = os.environ.get(name, "").strip()
+        if size.isdigit() and int(size) > 1:
+            raise RuntimeError(
+                f"{name}={size} says that this is one of several ranks, but there is no process group to agree on. "
+                "Call torch.distributed.init_process_group() before the block, or create the Accelerator first "
+                f"(on CPU: Accelerator(cpu=True)). If this process really is on its own, unset {name}."
+            )
+        if size:
+            break
+    return _alone

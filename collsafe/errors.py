@@ -1,0 +1,74 @@
+"""The exceptions that blocks raise."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What went wrong on one rank. ``rank`` is its number in the whole job."""
+
+    rank: int
+    host: str
+    type_name: str
+    message: str
+    traceback: str
+
+
+class RankError(Exception):
+    """Raised by a block on every rank when any rank failed in it.
+
+    A recoverable error is also an instance of the class that the failing rank raised.
+
+    Attributes:
+        failures: The causes, by rank. Knock-on errors in peers are left out.
+        recoverable: Whether the job can go on. If not, every later block raises on entry.
+        updated: Whether the step had already updated the parameters.
+    """
+
+    # Class attributes, so that they shadow same-named properties of the class that this one is mixed with.
+    failures: tuple[Failure, ...] = ()
+    recoverable: bool = True
+    updated: bool = False
+
+    def __init__(
+        self, message: str = "", failures: Iterable[Failure] = (), *, recoverable: bool = True, updated: bool = False
+    ) -> None:
+        # Not super(): the next class in line may be any exception, with any constructor.
+        self.args = (message,)
+        self.failures = tuple(failures)
+        self.recoverable = recoverable
+        self.updated = updated
+
+    @property
+    def ranks(self) -> list[int]:
+        """The ranks that failed, in order."""
+        return sorted({failure.rank for failure in self.failures})
+
+    def __str__(self) -> str:
+        return str(self.args[0]) if self.args else ""
+
+    def __repr__(self) -> str:
+        headline = str(self).partition("\n")[0]
+        return f"{type(self).__name__}({headline!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The mixed class has no importable name, and the original may have none either.
+        plain = next(kind for kind in type(self).__mro__ if globals().get(kind.__name__) is kind)
+        state = {"failures": self.failures, "recoverable": self.recoverable, "updated": self.updated}
+        return plain, (str(self),), state
+
+
+class DivergenceError(RankError):
+    """The ranks disagree on what comes next: which collective, which block, or whether to go on at all."""
+
+
+class StallError(RankError):
+    """A timeout passed while ranks waited for one that made no progress."""
+
+
+class RankLostError(RankError):
+    """A rank's process is gone."""

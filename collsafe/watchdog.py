@@ -1,0 +1,147 @@
+"""A watchdog for code outside blocks."""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from types import TracebackType
+
+from . import _settings, _targets
+from ._backends import ending, frames
+from ._backends.backstop import Backstop
+from ._backends.clock import AwakeClock
+from ._backends.interrupt import interrupt, withdraw
+from ._protocol import diagnosis, exceptions, report
+from ._protocol.messages import Answer, Verdict
+from ._protocol.text import duration
+from .errors import RankError
+
+_LONGEST_TICK = 0.2
+_JOIN_WAIT = 10.0
+
+
+class Watchdog:
+    """A context manager that acts when ``beat()`` has not been called for ``timeout``.
+
+    It watches from a thread, so it works while the watched thread is inside a C call. It logs who is stuck and
+    where, and makes every rank of ``target`` raise ``StallError``. A process that cannot be made to raise is ended.
+    It stands down while a debugger has the thread.
+
+    Args:
+        timeout: Seconds or a ``timedelta``.
+        target: As for ``agree_raise``. With no process group, it watches this process alone.
+        on_stall: Called with the error, in the watchdog's thread, *in place of* raising and ending anything. It is
+            called once for each stall.
+    """
+
+    def __init__(
+        self,
+        timeout: float | timedelta,
+        target: object = None,
+        *,
+        on_stall: Callable[[RankError], object] | None = None,
+    ) -> None:
+        if on_stall is not None and not callable(on_stall):
+            raise TypeError(f"on_stall must be a function that takes the error, not {on_stall!r}.")
+        self._timeout = _settings.seconds(timeout)
+        self._target = target
+        self._on_stall = on_stall
+        self._beats = 0
+        self._thread: threading.Thread | None = None
+
+    def beat(self) -> None:
+        """Say that there is progress. Any thread may call it, and it costs next to nothing."""
+        self._beats += 1
+
+    def __enter__(self) -> Watchdog:
+        if self._thread is not None:
+            raise RuntimeError("This Watchdog is already running. Make a new one for a nested with statement.")
+        self._team = _targets.team_if_any(self._target)
+        launched_as = os.environ.get("RANK", "")
+        self._rank = self._team.rank or (int(launched_as) if launched_as.isdigit() else 0)
+        self._grace = _settings.grace()
+        self._pid, self._ident = os.getpid(), threading.get_ident()
+        self._stop, self._told = threading.Event(), threading.Event()
+        self._verdict: Verdict | None = None
+        self._backstop = None
+        if self._timeout < math.inf:
+            fate = "" if self._on_stall else " Killing the process."
+            text = f"collsafe: rank {self._rank} {self._reason}, and one of its threads holds the GIL.{fate}"
+            self._backstop = Backstop(text, kills=self._on_stall is None)
+            self._backstop.postpone(self._timeout + self._grace)
+        self._thread = threading.Thread(target=self._watch, name="collsafe-watchdog", daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None) -> None:
+        thread, self._thread = self._thread, None
+        if thread is None or os.getpid() != self._pid:
+            return
+        owed = not self._told.is_set()
+        self._stop.set()
+        self._told.set()
+        withdraw()
+        thread.join(_JOIN_WAIT)
+        if self._backstop is not None:
+            self._backstop.close()
+        if self._verdict is not None and owed and not isinstance(error, RankError):
+            raise exceptions.build(self._verdict) from error
+
+    @property
+    def _reason(self) -> str:
+        return f"missed the watchdog's timeout of {duration(self._timeout)}"
+
+    def _watch(self) -> None:
+        clock, tick = AwakeClock(), min(_LONGEST_TICK, self._timeout / 10)
+        beats, beat_at, reported = self._beats, 0.0, False
+        while not self._stop.wait(tick):
+            now, debugging = clock.now(), frames.in_debugger(frames.of_thread(self._ident))
+            if beats != self._beats or debugging:
+                beats, beat_at, reported = self._beats, now, False
+            left = self._timeout - (now - beat_at)
+            if self._backstop is not None:
+                idle = debugging or (self._on_stall is not None and (reported or left <= 0))
+                self._backstop.postpone(math.inf if idle else max(left, 0) + _JOIN_WAIT * (left <= 0) + self._grace)
+            if left <= 0 and not reported and self._verdict is None:
+                reported = True
+                own = self._own_verdict()  # First, while the thread is still where it was stuck.
+                verdict = self._team.explain_stall(self._reason) or own
+                if self._on_stall is not None:
+                    self._call_back(self._on_stall, verdict)
+                elif beats == self._beats and not self._stop.is_set():
+                    self._end(verdict)
+
+    def _own_verdict(self) -> Verdict:
+        frame, rank, host = frames.of_thread(self._ident), self._rank, socket.gethostname()
+        where = {"site": frames.site(frame), "stack": frames.stack(frame), "handling": frames.handling(self._ident)}
+        answer = Answer(0, rank, host, "running", **where)  # type: ignore[arg-type]
+        return diagnosis.stall(
+            diagnosis.Roll([rank], rank, {rank: answer}, {rank: host}, 0), [rank], self._reason
+        ).verdict
+
+    @staticmethod
+    def _call_back(on_stall: Callable[[RankError], object], verdict: Verdict) -> None:
+        error = exceptions.build(verdict, exits=False)
+        assert isinstance(error, RankError)
+        try:
+            on_stall(error)
+        except Exception:
+            _settings.log.exception("collsafe: on_stall failed while it was told of this: %s", error)
+
+    def _end(self, verdict: Verdict) -> None:
+        if self._team.end(verdict, self._ident):
+            return
+        self._verdict = verdict
+        _settings.log.error("collsafe: %s", report.headline(verdict))
+
+        def tell() -> BaseException:
+            self._told.set()
+            return exceptions.build(verdict)
+
+        text = f"collsafe: StallError: {report.render(verdict)}"
+        ending.end_unless(self._told, self._ident, self._grace, "the thread could not be made to raise this", text)
+        interrupt(self._ident, lambda: not self._told.is_set(), tell)

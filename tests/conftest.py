@@ -1,0 +1,8 @@
+import hypothesis
+import pytest
+
+pytest_plugins = ["pytester"]
+pytest.register_assert_rewrite("tests.multiproc.support")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
+hypothesis.settings.load_profile("seeded")

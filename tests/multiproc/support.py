@@ -1,0 +1,180 @@
+"""Helpers for tests that run on real ranks."""
+
+import contextlib
+import itertools
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import collsafe
+
+
+def check_groups(*groups):
+    """The next collectives on the world and on these groups give the right values."""
+    for group in (dist.group.WORLD, *groups):
+        if group == dist.GroupMember.NON_GROUP_MEMBER:
+            continue
+        ranks = dist.get_process_group_ranks(group)
+        total = torch.full((3,), dist.get_rank() + 1.0)
+        dist.all_reduce(total, group=group)
+        assert total.tolist() == [sum(ranks) + len(ranks)] * 3
+        gathered = [None] * len(ranks)
+        dist.all_gather_object(gathered, dist.get_rank(), group=group)
+        assert gathered == ranks
+
+
+@contextlib.contextmanager
+def fails(kind=ValueError, *, ranks, recoverable=True):
+    """Asserts that the body raises the agreed error, with exactly ``ranks`` as its causes."""
+    caught = SimpleNamespace()
+    with pytest.raises(kind) as info:
+        yield caught
+    caught.error = info.value
+    assert isinstance(caught.error, collsafe.RankError)
+    assert caught.error.ranks == sorted(ranks), str(caught.error)
+    assert caught.error.recoverable is recoverable, str(caught.error)
+
+
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.002)
+
+
+def store():
+    return dist.distributed_c10d._get_default_store()
+
+
+def signal_peers(name):
+    store().set(f"test/{name}", "1")
+
+
+def await_peer(name):
+    until(lambda: store().check([f"test/{name}"]))
+
+
+def session():
+    from collsafe._backends.c10d import session
+
+    return session._current
+
+
+def issued(ranks, count=1, name="issued"):
+    """Returns once each of ``ranks`` has called ``announce_issues(count)`` and issued that many operations."""
+    for rank in ranks:
+        await_peer(f"{name}/{rank}/{count}")
+
+
+def announce_issues(name="issued"):
+    """Tell peers of each operation that this rank issues from now on, so that a failure can wait for it."""
+    team, own_store, numbers = session().teams[0], store().clone(), itertools.count(1)
+
+    def record(flight):
+        type(team).record(team, flight)
+        own_store.set(f"test/{name}/{dist.get_rank()}/{next(numbers)}", "1")
+
+    team.record = record
+
+
+def others(rank):
+    return [other for other in range(dist.get_world_size()) if other != rank]
+
+
+def make_model(buffers=True):
+    torch.manual_seed(0)
+    norm = nn.BatchNorm1d(16) if buffers else nn.Identity()
+    return nn.Sequential(nn.Linear(8, 16), norm, nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))
+
+
+def ddp(model=None, **options):
+    return nn.parallel.DistributedDataParallel(model or make_model(), bucket_cap_mb=0.0005, **options)
+
+
+def fsdp(model=None, mesh=None):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = model or make_model(buffers=False)
+    mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
+    for layer in model:
+        if isinstance(layer, nn.Linear):
+            fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def batch(step):
+    return torch.randn(6, 8, generator=torch.Generator().manual_seed(1000 * step + dist.get_rank()))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def write_script(directory, text, name="train.py"):
+    path = directory / name
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def environment(**extra):
+    base = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
+    return {**os.environ, **base, **{name: str(value) for name, value in extra.items()}}
+
+
+def run(*command, timeout=120, cwd=None, **variables):
+    """Runs ``python *command``, and kills all that it started if it overruns."""
+    with start(*command, cwd=cwd, **variables) as process:
+        return finish(process, timeout)
+
+
+@contextlib.contextmanager
+def start(*command, cwd=None, **variables):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    arguments = [sys.executable, *map(str, command)]
+    with subprocess.Popen(arguments, env=environment(**variables), cwd=cwd, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                process.terminate()  # So that a launcher ends its workers, which have groups of their own.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(5)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, 9)
+
+
+def finish(process, timeout=120):
+    out, err = process.communicate(timeout=timeout)
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def run_bare(*command, ranks=2, timeout=120, **variables):
+    """Ranks with nothing but environment variables: no launcher is there to end the job."""
+    port = free_port()
+    with contextlib.ExitStack() as stack:
+        processes = [
+            stack.enter_context(start(*command, RANK=rank, WORLD_SIZE=ranks, MASTER_PORT=port, **variables))
+            for rank in range(ranks)
+        ]
+        return [finish(process, timeout) for process in processes]
+
+
+def torchrun(*command, ranks=2, **options):
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    return run(*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}", *command, **options)
+
+
+def noise(text):
+    """Output, less the line with which older versions of Gloo greet their peers."""
+    return [line for line in text.splitlines() if line.strip() and "peer ranks" not in line and "[Gloo]" not in line]

@@ -1,0 +1,273 @@
+"""A healthy run is the same with collsafe as without, and never raises a false alarm."""
+
+import ctypes
+import logging
+import os
+import random
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import collsafe
+from collsafe.testing import launch
+
+from .support import await_peer, batch, check_groups, ddp, fails, fsdp, make_model, session, signal_peers, store, until
+
+
+def weights_after_training(stack, guarded):
+    import contextlib
+
+    block = collsafe.agreed if guarded else lambda model: contextlib.nullcontext()
+    model = fsdp() if stack == "fsdp" else ddp()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    forward = torch.compile(model, backend="aot_eager") if stack == "compiled" else model
+    results = []
+    for step in range(4):
+        with block(model):
+            forward(batch(step)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    with torch.inference_mode() if stack != "fsdp" else torch.no_grad(), block(model):
+        output = model(batch(9)).clone()
+        dist.all_reduce(output)
+        results.append(output)
+    results += [value.full_tensor() if stack == "fsdp" else value for value in model.state_dict().values()]
+    return dist.get_world_size(), [each.flatten().tolist() for each in results], torch.rand(1).item(), session() is None
+
+
+@pytest.mark.parametrize("stack", ["ddp", "fsdp", "compiled"])
+def test_training_is_bit_identical(stack):
+    plain = launch(lambda: weights_after_training(stack, False), 3, timeout=200)
+    guarded = launch(lambda: weights_after_training(stack, True), 3, timeout=200)
+    assert [value[:3] for value in plain.values()] == [value[:3] for value in guarded.values()]
+    assert [(value[0], value[3]) for value in plain.values() + guarded.values()] == [(3, True)] * 3 + [(3, False)] * 3
+    assert [outcome.exit_code for outcome in guarded] == [0, 0, 0]
+
+
+@pytest.mark.ranks(2, timeout=200)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mode", ["compiled", "inference"])
+def test_failures_are_agreed_under(mode, rank):
+    def reduce(value):
+        value = value * 2
+        dist.all_reduce(value)
+        return value + 1
+
+    graphs = []
+    if mode == "compiled":
+        reduce = torch.compile(reduce, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    with torch.inference_mode(mode == "inference"):
+        for failing in (False, True, False):
+            with fails(ranks=[1]) if failing else collsafe.agree_raise(), collsafe.agree_raise():
+                if failing and rank:
+                    raise ValueError
+                assert reduce(torch.ones(2)).tolist() == [5, 5]
+    assert len(graphs) == (mode == "compiled"), "collsafe's own functions must not be compiled"
+
+
+def resources():
+    dist.barrier()
+    until(lambda: all(thread.name != "collsafe-close" for thread in threading.enumerate()))
+    counts = threading.active_count(), len(os.listdir("/proc/self/fd")), store().num_keys()
+    dist.barrier()
+    return counts
+
+
+@pytest.mark.ranks(3, timeout=250)
+@pytest.mark.parametrize("strict", [False, True])
+def test_500_blocks_with_random_failures_leave_nothing_behind(strict, rank):
+    logging.getLogger("collsafe").setLevel(logging.ERROR)
+    pair, shared, own = dist.new_group([0, 2]), random.Random(7), random.Random(rank)
+    seen, baseline = [], None
+    for number in range(500):
+        culprits = {culprit: shared.randrange(4) for culprit in range(3) if shared.random() < 0.2}
+        try:
+            with collsafe.agreed(strict=strict):
+                for position in range(4):
+                    time.sleep(own.choice([0, 0, 0, 0.002]))
+                    if culprits.get(rank) == position:
+                        raise ValueError(number)
+                    if position == 1 and rank != 1:
+                        with collsafe.agree_raise(pair):
+                            dist.broadcast(torch.ones(5), 0, group=pair)
+                    elif position in (0, 2):
+                        total = torch.tensor([number + 1.0])
+                        dist.all_reduce(total)
+                        assert total == 3 * (number + 1)
+            seen.append(None)
+        except ValueError as error:
+            assert set(error.ranks) <= set(culprits)
+            assert {failure.message for failure in error.failures} == {str(number)}
+            seen.append(error.ranks)
+        assert (seen[-1] is None) == (not culprits)
+        if number in (49, 499):
+            with fails(ranks=[0]), collsafe.agreed():  # To compare like with like: this retires the pair's team.
+                if rank == 0:
+                    raise ValueError
+            baseline = baseline or resources()
+    threads, descriptors, keys = resources()
+    assert (threads, descriptors) == baseline[:2]
+    assert keys <= baseline[2] + 10
+    everyones = [None] * 3
+    dist.all_gather_object(everyones, seen)
+    assert everyones == [seen] * 3
+    assert 150 < sum(map(bool, seen)) < 350
+
+
+@pytest.mark.ranks(4, timeout=280)
+def test_2000_healthy_blocks_on_loaded_cores(rank, caplog):
+    stop, own = threading.Event(), random.Random(rank)
+
+    def load():
+        matrix = torch.ones(200, 200)
+        while not stop.is_set():
+            matrix @ matrix
+
+    burner = threading.Thread(target=load)
+    if rank < 2:
+        burner.start()
+    try:
+        for number in range(2000):
+            with collsafe.agreed(name="step", timeout=60):
+                # Now and then long enough for a roll call.
+                time.sleep(1.5 if own.random() < 0.0005 else own.choice([0, 0, 0, 0.001]))
+                if number % 2:
+                    dist.broadcast(torch.ones(2), number % 4)
+    finally:
+        stop.set()
+    check_groups()
+    assert session().teams[0].member.meeting.number == 2000
+    assert not caplog.records
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_that_holds_the_gil_for_ten_seconds(rank):
+    with collsafe.agree_raise():
+        dist.barrier()
+    with collsafe.agree_raise(timeout=30):
+        if rank:
+            ctypes.PyDLL(None).sleep(10)
+        dist.barrier()
+    assert session().teams[0].monitor._cursor >= 3, "it was asked for, again and again"
+
+
+class Guarded(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    @collsafe.agree_raise()
+    def __getitem__(self, index):
+        time.sleep(1.5 * (index == 3) * dist.get_rank())
+        return torch.ones(8)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore")
+def test_forked_loader_workers():
+    model = ddp(make_model())
+    for _ in range(2):
+        with collsafe.agree_raise(name="epoch"):
+            for inputs in torch.utils.data.DataLoader(Guarded(), 2, num_workers=2, multiprocessing_context="fork"):
+                with collsafe.agreed(model, name="step"):
+                    model(inputs).sum().backward()
+    assert session().teams[0].member.meeting.number == 10
+
+
+SLOW = 1.6
+"""Longer than ranks wait before a roll call."""
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("strict", [False, True])
+def test_legitimate_asymmetry(strict, rank):
+    pair = dist.new_group([0, 1])
+    with collsafe.agree_raise(strict=strict):  # A subgroup works while the third rank waits at the exit.
+        if rank < 2:
+            time.sleep(SLOW * rank)
+            dist.barrier(pair)
+    with collsafe.agree_raise(strict=strict):  # A pipeline.
+        time.sleep(SLOW * (rank == 0))
+        if rank > 0:
+            dist.recv(torch.ones(rank), rank - 1)
+        if rank < 2:
+            dist.send(torch.ones(rank + 1), rank + 1)
+    with collsafe.agree_raise(strict=strict):
+        sends, receives = [rank + 1] * 3, [1, 2, 3]
+        dist.all_to_all_single(torch.ones(6), torch.ones(sum(sends)), receives, sends)
+    check_groups(pair)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("strict", [False, True])
+def test_asynchronous_work_that_crosses_the_end_of_a_block(strict, rank):
+    for slow in (SLOW, 0):
+        total, inbox = torch.ones(2), torch.zeros(1)
+        with collsafe.agree_raise(strict=strict):
+            if rank == 0:
+                works = [dist.all_reduce(total, async_op=True), dist.isend(torch.ones(1), 1)]
+            time.sleep(slow * (rank == 2))
+        if rank > 0:
+            works = [dist.all_reduce(total, async_op=True), *([dist.irecv(inbox, 0)] if rank == 1 else [])]
+        for work in works:
+            work.wait()
+        assert (total.tolist(), inbox.item()) == ([3, 3], rank == 1)
+    with fails(ranks=[1]), collsafe.agree_raise():
+        if rank == 1:
+            raise ValueError
+        dist.barrier()
+    check_groups()
+
+
+@pytest.mark.ranks(2)
+def test_asynchronous_work_that_crosses_the_start_of_the_first_block(rank):
+    total = torch.ones(2)
+    work = dist.all_reduce(total, async_op=True) if rank else None
+    with collsafe.agree_raise():
+        (work or dist.all_reduce(total, async_op=True)).wait()
+        dist.broadcast(total, 0)
+    with fails(ranks=[1]), collsafe.agree_raise():
+        if rank:
+            raise ValueError
+        dist.barrier()
+    check_groups()
+
+
+@pytest.mark.ranks(2)
+def test_another_thread_that_is_blocked_on_its_own_group(rank):
+    background = dist.new_group()
+
+    def checkpoint():
+        if rank:
+            await_peer("go")
+        dist.barrier(background)
+
+    thread = threading.Thread(target=checkpoint)
+    with collsafe.agree_raise():
+        thread.start()
+        time.sleep(SLOW * rank)
+    signal_peers("go")
+    thread.join(30)
+    assert not thread.is_alive()
+
+
+@pytest.mark.ranks(3)
+def test_the_timeout_counts_time_without_progress(rank):
+    pair = dist.new_group([0, 1])
+    with collsafe.agree_raise(timeout=1.5):
+        for _ in range(16 * (rank < 2)):
+            time.sleep(0.25)
+            dist.barrier(pair)
+    check_groups(pair)
+
+
+@pytest.mark.ranks(2)
+def test_a_slow_rank_0_section_outlives_the_groups_timeout(rank):
+    from datetime import timedelta
+
+    group = dist.new_group(timeout=timedelta(seconds=2))
+    with collsafe.agree_raise(group):
+        time.sleep(3.5 * (rank == 0))
+    check_groups(group)
