@@ -121,7 +121,7 @@ def in_debugger(frame: FrameType | None) -> bool:
 
 def names_on_line(frame: FrameType | None) -> frozenset[str]:
     """The attributes named on the line that a thread is at. A call into C has no frame, but it has a name."""
-    while frame is not None and module_of(frame) == "torch._ops":
+    while frame is not None and module_of(frame).startswith(("torch._ops", "torch._library.")):
         frame = frame.f_back
     return frozenset() if frame is None else _attributes(frame.f_code, frame.f_lineno)
 

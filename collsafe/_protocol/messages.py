@@ -65,7 +65,7 @@ class Snapshot:
     destroyed: tuple[str, ...] = ()
     overflowed: bool = False
     enclosed: tuple[str, ...] = ()
-    """Groups with outsiders that a wider block around this one spans whole."""
+    """Groups that a wider block around this one spans whole."""
 
 
 @dataclass(frozen=True)

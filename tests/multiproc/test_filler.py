@@ -114,8 +114,9 @@ def test_an_error_in_a_released_peers_cleanup_is_not_a_cause(rank):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("with_target", [True, False])
 def test_buffers_are_restored(with_target, rank):
-    model = ddp(torch.nn.Sequential(torch.nn.Linear(8, 2)))
-    model.module.register_buffer("scale", torch.full((4,), 3.0))
+    layer = torch.nn.Linear(8, 2)
+    layer.register_buffer("scale", torch.full((4,), 3.0))
+    model = ddp(layer)
     with fails(ranks=[0]), collsafe.agree_raise(model if with_target else None):
         announce_issues()
         if rank == 0:

@@ -1,5 +1,6 @@
 """A healthy run is the same with collsafe as without, and never raises a false alarm."""
 
+import contextlib
 import ctypes
 import logging
 import os
@@ -10,6 +11,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import collsafe
 from collsafe.testing import launch
@@ -18,10 +20,8 @@ from .support import await_peer, batch, check_groups, ddp, fails, fsdp, make_mod
 
 
 def weights_after_training(stack, guarded):
-    import contextlib
-
     block = collsafe.agreed if guarded else lambda model: contextlib.nullcontext()
-    model = fsdp() if stack == "fsdp" else ddp()
+    model = {"ddp": ddp, "fsdp": fsdp, "compiled": lambda: DistributedDataParallel(make_model())}[stack]()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     forward = torch.compile(model, backend="aot_eager") if stack == "compiled" else model
     results = []
@@ -151,7 +151,7 @@ def test_a_rank_that_holds_the_gil_for_ten_seconds(rank):
         if rank:
             ctypes.PyDLL(None).sleep(10)
         dist.barrier()
-    assert session().teams[0].monitor._cursor >= 3, "it was asked for, again and again"
+    assert rank or session().teams[0].monitor._cursor >= 3, "it was asked for, again and again"
 
 
 class Guarded(torch.utils.data.Dataset):

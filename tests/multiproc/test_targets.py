@@ -23,8 +23,8 @@ def accelerator():
 def partial_state():
     from accelerate import PartialState
 
-    assert PartialState().num_processes == 4
-    return PartialState()
+    assert PartialState(cpu=True).num_processes == 4
+    return PartialState(cpu=True)
 
 
 def grid():

@@ -333,7 +333,7 @@ class Monitor:
             problem = "an operation is open on a group that torch.distributed does not know, so it has no stand-in"
         around = [owner for owner, _ in strand.blocks]
         wider = around[: around.index(team)] if team in around else []
-        beyond = {page.channel.group for page in pages if page.outsiders}
+        known = {name: groups.describe(group).ranks for name, group in live.items()} | team.group_ranks if wider else {}
         return Snapshot(
             team.rank,
             session.host,
@@ -345,7 +345,7 @@ class Monitor:
             problem,
             tuple({page.channel.group for page in pages} - live.keys()),
             team.ledger.overflowed,
-            tuple(name for name in beyond if any(each.spans(team.group_ranks[name]) for each in wider)),
+            tuple(name for name, ranks in known.items() if any(each.spans(ranks) for each in wider)),
         )
 
     def _sweep(self, end: int) -> None:

@@ -328,7 +328,7 @@ class StoreTeam:
             self.member.meeting.doom = self.member.meeting.doom or verdict
         self.monitor.wake()
         # Through the log, so that all ranks raise the same error, unless it cannot be reached.
-        if self.keys is None or not self.session.has_failed.wait(_ANNOUNCE_WAIT):
+        if not self.session.has_failed.wait(_ANNOUNCE_WAIT):
             self.session.fail(verdict)
         return self.strand.ident == ident and not self.session.closed
 
