@@ -48,7 +48,7 @@ def test_a_collective_hidden_in_rank_0_code(rank):
     with fails(DivergenceError, ranks=[1]) as caught, block(model):
         if rank == 0:
             model[0].weight.full_tensor().sum().item()
-    assert "rank 0 is waiting in all_gather(" in str(caught.error)
+    assert "rank 0 is waiting in all_gather" in str(caught.error)
     check_groups()
 
 

@@ -1,0 +1,180 @@
+"""The pytest plugin, judged by what a user's pytest prints."""
+
+import xml.etree.ElementTree as ElementTree
+
+import pytest
+
+SUITE = """
+import os, signal, time, warnings
+import pytest, torch, torch.distributed as dist
+
+@pytest.fixture(scope="module")
+def total(rank):
+    value = torch.tensor(rank + 1.0)
+    dist.all_reduce(value)
+    return value.item()
+
+@pytest.fixture
+def broken(rank):
+    assert rank == 0
+
+@pytest.mark.ranks([2, 3])
+@pytest.mark.parametrize("factor", [1, 2])
+def test_sizes(factor, total, world_size):
+    assert dist.get_world_size() == world_size
+    assert total == world_size * (world_size + 1) / 2
+
+@pytest.mark.ranks(2)
+class TestInClass:
+    def test_directories(self, rank, tmp_path, shared_tmp_path, capsys, record_property):
+        (tmp_path / "own").mkdir()
+        (shared_tmp_path / str(rank)).touch()
+        dist.barrier()
+        assert sorted(os.listdir(shared_tmp_path)) == ["0", "1"]
+        print("mine")
+        assert capsys.readouterr().out == "mine\\n"
+        record_property("measured", 3)
+        warnings.warn("from a rank")
+
+@pytest.mark.ranks(2, timeout=200)
+def test_fails(rank):
+    print(f"hello from {rank}")
+    assert [rank, 5] == [0, 5]
+    dist.barrier()
+
+@pytest.mark.ranks(2, timeout=2)
+def test_hangs(rank):
+    if rank:
+        time.sleep(100)
+    dist.barrier()
+
+@pytest.mark.ranks(2)
+def test_segfaults(rank):
+    if rank:
+        os.kill(os.getpid(), signal.SIGSEGV)
+    dist.barrier()
+
+@pytest.mark.ranks(2)
+def test_fixture_fails(broken):
+    dist.barrier()
+
+@pytest.mark.ranks(2)
+def test_subtest_fails(rank, subtests):
+    with subtests.test():
+        assert rank == 0
+
+@pytest.mark.ranks(2)
+@pytest.mark.timeout(2)
+def test_times_out():
+    time.sleep(100)
+
+@pytest.mark.ranks(2, timeout=200)
+def test_skips(rank):
+    if rank:
+        pytest.skip("not today")
+    dist.barrier()
+
+@pytest.mark.skip
+@pytest.mark.ranks(2)
+def test_marked_skip():
+    assert False
+
+@pytest.mark.ranks(2)
+@pytest.mark.xfail(strict=True, raises=KeyError)
+@pytest.mark.parametrize("kind", [KeyError, ValueError, None])
+def test_xfail(kind, rank):
+    if rank and kind:
+        raise kind
+
+@pytest.mark.ranks(2)
+@pytest.mark.inject("oom@forward:rank=1")
+def test_injected(rank):
+    try:
+        torch.nn.Linear(1, 1)(torch.ones(1))
+    except torch.OutOfMemoryError:
+        assert rank == 1
+    else:
+        assert rank == 0
+
+@pytest.mark.ranks(2)
+@pytest.mark.inject("oom@forward")
+def test_never_fires():
+    pass
+
+@pytest.mark.inject("oom@forward")
+def test_inject_alone():
+    pass
+
+@pytest.mark.ranks("two")
+def test_bad_marker():
+    pass
+
+def test_fixture_alone(rank):
+    pass
+
+def test_plain():
+    assert not dist.is_initialized()
+
+@pytest.mark.ranks(2)
+def test_last(world_size):
+    assert world_size == 2
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["-n2"]], ids=["plain", "xdist"])
+def test_a_whole_suite(options, pytester):
+    pytester.makepyfile(test_suite=SUITE)
+    result = pytester.runpytest_subprocess("--junitxml=report.xml", "-rsf", *options, timeout=150)
+    result.assert_outcomes(passed=8, failed=11, skipped=2, xfailed=1, errors=1, warnings=1)
+    cases = {case.get("name"): case for case in ElementTree.parse(pytester.path / "report.xml").iter("testcase")}
+    assert {"test_sizes[2ranks-1]", "test_sizes[3ranks-2]"} <= cases.keys()
+    assert cases["test_directories"].find("properties/property").get("value") == "3"
+    for name, *texts in [
+        ("test_fails", "assert [1, 5] == [0, 5]", "At index 0 diff: 1 != 0", "rank 1 failed", "rank 0 hung at"),
+        ("test_hangs", "ranks 0-1 hung: no result after 2.0 s", "time.sleep(100)", "dist.barrier()"),
+        ("test_segfaults", "rank 1 killed by SIGSEGV", "os.kill("),
+        ("test_fixture_fails", "rank 1 failed in setup", "assert 1 == 0"),
+        ("test_subtest_fails", "assert 1 == 0"),
+        ("test_times_out", "Timeout"),
+        ("test_xfail[ValueError]", "ValueError"),
+        ("test_xfail[None]", "XPASS(strict)"),
+        ("test_never_fires", "never fired on rank 1"),
+        ("test_inject_alone", "needs @pytest.mark.ranks"),
+        ("test_bad_marker", "ranks must be a whole number"),
+    ]:
+        for text in texts:
+            assert text in cases[name].find("failure").text
+    result.stdout.fnmatch_lines(["*Captured stdout rank 1*", "hello from 1", "*UserWarning: from a rank"])
+    result.stdout.fnmatch_lines(["SKIPPED * test_suite.py:*: not today"])
+
+
+def test_selecting_stopping_and_not_capturing(pytester):
+    pytester.makepyfile(test_suite=SUITE)
+    result = pytester.runpytest_subprocess("-k", "test_fails or test_last", "-x", "-s", timeout=100)
+    assert (result.parseoutcomes()["failed"], result.parseoutcomes().get("passed")) == (1, None)
+    result.stdout.fnmatch_lines_random(["*[[]rank 0] hello from 0", "*[[]rank 1] hello from 1"])
+
+
+def test_coverage_counts_every_rank(pytester):
+    pytester.makepyfile(
+        product="def name(rank):\n    if rank:\n        return 'other'\n    return 'first'",
+        test_it="import pytest, product\n@pytest.mark.ranks(2)\ndef test_it(rank):\n    assert product.name(rank)",
+    )
+    result = pytester.runpytest_subprocess("--cov=product", timeout=100)
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["product.py * 4 * 0 * 100%"])
+
+
+def test_a_suite_without_the_marker_pays_nothing(pytester):
+    pytester.makepyfile(
+        """
+        import os, sys, pytest
+
+        def test_it(pytestconfig):
+            assert pytestconfig.pluginmanager.has_plugin("collsafe")
+            assert "torch" not in sys.modules
+            with pytest.raises(ChildProcessError):
+                os.waitpid(-1, os.WNOHANG)
+        """
+    )
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)

@@ -1,0 +1,92 @@
+"""The package as a whole: what importing it costs, how it is layered, and that it installs."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from .multiproc.support import run
+
+ROOT = Path(__file__).parent.parent
+LAYERS = [
+    {"errors", "_settings", "_hooks"},
+    {"_protocol"},
+    {"_backends"},
+    {"_targets"},
+    {"blocks", "watchdog", "finite", "loops", "__init__"},
+    {"integrations"},
+    {"testing"},
+    {"cli"},
+    {"__main__"},
+]
+
+
+@pytest.mark.parametrize("module", ["collsafe", "collsafe.testing", "collsafe.testing.plugin", "collsafe.cli"])
+def test_importing_is_light(module):
+    heavy = "torch", "accelerate", "deepspeed", "mpi4py", "transformers", "lightning", "numpy"
+    heavy += () if "plugin" in module else ("pytest",)
+    code = f"import sys, threading, {module}; print([m for m in {heavy} if m in sys.modules], threading.active_count())"
+    assert run("-c", code).stdout == "[] 1\n"
+
+
+def imports(path):
+    package = path.relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (tuple(alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else ()
+            yield from ((*base, *filter(None, (node.module or "").split(".")), alias.name) for alias in node.names)
+
+
+def layer(name):
+    return next((index for index, names in enumerate(LAYERS) if name in names), 4)
+
+
+def test_imports_run_one_way():
+    for path in (ROOT / "collsafe").rglob("*.py"):
+        own = path.relative_to(ROOT / "collsafe").parts[0].removesuffix(".py")
+        for name in imports(path):
+            assert name[0] != "collsafe" or layer(name[1]) <= layer(own), f"{path} imports {name}"
+            if own == "_protocol":
+                assert name[0] not in ("torch", "os", "socket", "time", "threading"), f"{path} imports {name}"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_when_installed_elsewhere(source, tmp_path):
+    def call(*command):
+        done = subprocess.run(list(map(str, command)), cwd=tmp_path, capture_output=True, text=True, timeout=200)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    project = tmp_path / "project"
+    shutil.copytree(ROOT / "collsafe", project / "collsafe", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, project)
+    if source == "wheel":
+        call(sys.executable, "-m", "build", "--wheel", "--no-isolation", project)
+        (origin,) = project.glob("dist/*.whl")
+    else:
+        git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for step in (["init"], ["add", "."], ["commit", "-m", "Add the package"]):
+            call(*git, *step)
+        origin = f"git+{project.as_uri()}"
+
+    # An environment of its own, which borrows the dependencies so that nothing is downloaded.
+    call(sys.executable, "-m", "venv", "--without-pip", "env")
+    (site_packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python = tmp_path / "env/bin/python"
+    call(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", origin)
+    shutil.rmtree(project)
+    assert call(python, "-c", "import collsafe; print(collsafe.__file__)").startswith(str(site_packages))
+    assert (site_packages / "collsafe/py.typed").exists()
+
+    without, _, guarded = call(tmp_path / "env/bin/collsafe", "demo").partition("With collsafe")
+    assert "rank 0 hung at demo.py:" in without
+    assert guarded.count("caught torch.OutOfMemoryError") == 2
+    assert "The group still works" in guarded

@@ -1,0 +1,159 @@
+"""One outcome for each block, in every interleaving."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from collsafe._protocol import catchup, compare, report, verdict
+from collsafe._protocol.ledger import MAX_CHANNELS, MAX_OPS, Ledger
+from collsafe._protocol.messages import Account, Cause, Fatal, Passed, Snapshot
+from collsafe._protocol.ops import Call, Channel, Op
+from collsafe._protocol.tally import Standing, Tally
+from collsafe._protocol.text import name_ranks
+from collsafe._protocol.wire import encode
+
+from .simulation import World
+
+
+@st.composite
+def programs(draw):
+    size, names = draw(st.integers(2, 4)), itertools.count()
+    groups = st.sets(st.integers(0, size - 1), min_size=2).map(lambda ranks: tuple(sorted(ranks)))
+
+    def block(depth):
+        body = []
+        kinds = ["sync", "async", "fail"] + ["block"] * (depth < 3)
+        for kind in draw(st.lists(st.sampled_from(kinds), max_size=4)):
+            if kind == "block":
+                body.append(block(depth + 1))
+            elif kind == "fail":
+                body.append((kind, draw(st.integers(0, size - 1)), str(next(names))))
+            else:
+                body.append((kind, draw(groups), next(names)))
+        return "block", f"b{next(names)}", body
+
+    return size, [block(1) for _ in range(draw(st.integers(1, 4)))]
+
+
+def own_failures(body):
+    return {statement[2] for statement in body if statement[0] == "fail"}
+
+
+@given(programs(), st.integers(0, 2**32))
+def test_every_rank_leaves_every_block_the_same_way(case, seed):
+    size, program = case
+    world = World(size, program, seed)
+    assert world.run(), "the ranks hung"
+    outcomes = world.ranks[0].outcomes
+    assert all(rank.outcomes == outcomes for rank in world.ranks)
+    for _, name, body in program:
+        assert (outcomes[name] == "passed") == (not own_failures(body))
+        assert outcomes[name] == "passed" or own_failures(body) & {cause.message for cause in outcomes[name].causes}
+    for group, by_rank in world.issued.items():
+        assert len({tuple(size for size, _ in by_rank[rank]) for rank in group}) == 1
+
+
+@given(programs(), st.integers(0, 2**32))
+def test_an_objection_that_races_the_last_vote_splits_nothing(case, seed):
+    size, program = case
+    world = World(size, program, seed, impatient=True)
+    assert world.run(), "the ranks hung"
+    for name in {name for rank in world.ranks for name in rank.outcomes}:
+        outcomes = [rank.outcomes.get(name, "fatal") for rank in world.ranks]
+        assert outcomes == [outcomes[0]] * size
+
+
+def test_the_simulation_notices_a_split_verdict(monkeypatch):
+    def count_votes_only(self, total):
+        return Standing.PASSED if self._read(total)[0] == self._size else Standing.OPEN
+
+    monkeypatch.setattr(Tally, "after_ballot", count_votes_only)
+    worlds = [World(3, [("block", str(n), []) for n in range(4)], seed, impatient=True) for seed in range(200)]
+    assert any(not world.run() or world.ranks[0].outcomes != world.ranks[1].outcomes for world in worlds)
+
+
+WORLD = Channel("0", "gloo")
+
+
+def op(size=1, order=0, **flags):
+    return Op(Call("allreduce_", inputs=(("float32", (size,)),)), order=order, pending=True, **flags)
+
+
+def snapshots(*issued):
+    team, result = tuple(range(len(issued))), []
+    for rank, entries in enumerate(issued):
+        ledger = Ledger(rank, team)
+        for channel, each, *members in entries:
+            ledger.record(channel, each, *members)
+        result.append(Snapshot(rank, "", ("",), 1, ledger.pages(), (0,), overflowed=ledger.overflowed))
+    return team, result
+
+
+@pytest.mark.parametrize("size", [2, 3, 8, 1024, 16384])
+def test_shares_cancel_only_when_ledgers_are_equal(size):
+    team, tally = tuple(range(size)), Tally(size)
+
+    def total(odd):
+        ledgers = [Ledger(rank, team) for rank in team]
+        for rank, ledger in enumerate(ledgers):
+            ledger.record(WORLD, op(2 if rank == odd else 1))
+        return sum(tally.ballot(ledger.share(["step"])) for ledger in ledgers)
+
+    assert total(None) < 2**63
+    assert tally.after_ballot(total(None)) is Standing.PASSED
+    assert tally.after_ballot(total(0)) is tally.after_ballot(total(size - 1)) is Standing.UNEVEN
+
+
+def test_the_ledger_is_bounded_and_still_tells_an_old_difference():
+    team, reports = snapshots(*([(WORLD, op(first))] + [(WORLD, op())] * MAX_OPS for first in (1, 2)))
+    assert len(reports[0].pages[0].ops) == MAX_OPS
+    assert isinstance(compare.audit(team, reports), Fatal)
+
+
+def test_a_rank_too_far_behind_is_unrecoverable():
+    plan = catchup.plan(*snapshots([(WORLD, op(order=n)) for n in range(MAX_OPS + 1)], []))
+    assert "further behind" in plan.problem
+
+
+def test_too_many_tags_harm_no_healthy_block():
+    sends = [(Channel("0", "gloo", 0, 1, tag), op()) for tag in range(MAX_CHANNELS + 1)]
+    team, reports = snapshots(sends, sends[:5])
+    assert not reports[0].pages
+    assert isinstance(compare.audit(team, reports), Passed)
+    assert "more tags" in catchup.plan(team, reports).problem
+
+
+def test_stand_ins_follow_the_order_of_the_ranks_that_are_ahead():
+    other = Channel("1", "gloo")
+    plan = catchup.plan(*snapshots([(other, op(1, 0)), (WORLD, op(2, 1)), (other, op(3, 2))], []))
+    assert [fill.issued[0][1].call.inputs[0][1] for fill in plan.fills] == [(1,), (2,), (3,)]
+
+
+def test_filler_that_a_stream_passes_on_exposes_the_receiver():
+    left, right = Channel("left", "nccl"), Channel("right", "nccl")
+    ahead = [(left, op(order=0, queued=True), (0, 1)), (right, op(order=1, queued=True), (1, 2))]
+    assert catchup.plan(*snapshots([], ahead, ahead[1:], [])).exposed == (1, 2)
+
+
+def cause(rank, message):
+    return Cause((rank,), ("host",), "ValueError", message, f"Traceback {message}" * 500, ("builtins:ValueError",))
+
+
+def test_equal_failures_are_folded():
+    draft = verdict.draft("step", [Account(0, place="waiting")] + [Account(r, (cause(r, "a"),)) for r in range(1, 64)])
+    assert report.render(draft).startswith("ranks 1-63 raised ValueError in block 'step': a\n")
+    assert report.render(draft).count("--- ranks 1-63 on host ---") == 1
+
+
+def test_a_verdict_stays_small_when_16000_ranks_fail_differently():
+    draft = verdict.draft("", [Account(rank, (cause(rank, f"item {rank}"),)) for rank in range(16_000)])
+    assert sum(len(each.ranks) for each in draft.causes) == 16_000
+    assert len(encode(draft)) < 1_000_000
+    assert len(report.render(draft)) < 40_000
+
+
+def test_naming_ranks():
+    assert [name_ranks(each) for each in ([3], [2, 0, 3, 4])] == ["rank 3", "ranks 0, 2-4"]
+    assert name_ranks(range(0, 1000, 2)).endswith("22, ... (500 in all)")

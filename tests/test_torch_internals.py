@@ -1,0 +1,77 @@
+"""These fail when torch changes something private that collsafe relies on."""
+
+import inspect
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from collsafe._backends.c10d import calls, internals, store, tcpstore
+
+
+def test_the_tap_knows_every_operator():
+    between_ranks = {name for name, _, arguments in internals.c10d_operators() if "process_group" in arguments}
+    assert between_ranks == calls.KNOWN
+    others = {name for name, _, _ in internals.c10d_operators()} - between_ranks
+    assert others <= {"check_for_nan"}
+
+
+def test_names_that_are_looked_for_on_the_stack():
+    from torch.nn.parallel import DistributedDataParallel
+
+    assert internals.BACKWARD in torch.autograd.graph._engine_run_backward.__code__.co_names
+    assert hasattr(DistributedDataParallel, internals.DDP_BUFFER_SYNC)
+    assert "_rebuild_buckets" in DistributedDataParallel._pre_forward.__code__.co_names
+    assert "_broadcast_coalesced" in DistributedDataParallel._distributed_broadcast_coalesced.__code__.co_names
+
+
+def test_groups_are_made_through_the_function_that_is_wrapped():
+    assert "_new_group_with_tag" in inspect.unwrap(dist.new_group).__code__.co_names
+    parameters = inspect.signature(dist.distributed_c10d._new_group_with_tag).parameters
+    assert {"ranks", "timeout", "backend", "backend_options", "use_local_synchronization"} <= parameters.keys()
+
+
+def test_dynamo_can_be_kept_out_without_importing_it():
+    def function():
+        pass
+
+    assert internals.never_compiled(function) is function
+
+
+@pytest.mark.ranks(2)
+def test_what_is_read_from_a_gloo_backend():
+    (backend,) = internals.backends(dist.group.WORLD).values()
+    assert internals.backend_name(backend) == "gloo"
+    assert internals.timeout_of(backend) == 1800
+    assert len(backend.options._devices) == internals.gloo_context_count(backend) == 1
+
+
+@pytest.fixture(params=["libuv", "legacy", "file"])
+def connection(request, tmp_path):
+    waker = store.Waker()
+    if request.param == "file":
+        server = dist.FileStore(str(tmp_path / "store"), 1)
+        client = store.PollingStore(server, waker)
+    else:
+        server = dist.TCPStore("127.0.0.1", 0, is_master=True, use_libuv=request.param == "libuv")
+        assert tcpstore.speaks_protocol(("127.0.0.1", server.port))
+        client = tcpstore.TcpStore(("127.0.0.1", server.port), waker, lambda: None)
+    yield server, client, waker
+    client.close()
+    waker.close()
+
+
+def test_the_store_clients_agree_with_torchs(connection):
+    server, client, waker = connection
+    large = bytes(range(256)) * 20_000
+    client.set("large", large)
+    assert (client.claim("key", b"first"), client.claim("key", b"second")) == (b"first", b"first")
+    assert (server.get("key"), server.get("large")) == (b"first", large)
+    assert client.get(["large", "key"]) == [large, b"first"]
+    assert (client.add("count", 2**62), server.add("count", 1)) == (2**62, 2**62 + 1)
+    waker.wake()
+    assert not client.wait("late", 100)
+    server.set("late", "1")
+    assert server.check(["late"])
+    assert client.delete(["key", "absent"]) == [True, False]
+    assert client.wait("late", 100)
