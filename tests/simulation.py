@@ -5,6 +5,7 @@ function means waiting until that returns true.
 """
 
 import collections
+import contextlib
 import random
 
 from collsafe._protocol import exceptions, rounds, wire
@@ -69,10 +70,8 @@ class Rank:
         return all(len(self.world.issued[group][peer]) > position for peer in group)
 
     def thread(self):
-        try:
+        with contextlib.suppress(Dead):
             yield from self.statements(self.program)
-        except Dead:
-            pass
 
     def statements(self, statements):
         open_works = []

@@ -70,7 +70,6 @@ class MarkedTest:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
 
     def run(self) -> None:
-        __tracebackhide__ = True
         run, timeout = self._plan()
         self._run = run
         config = self._item.config
@@ -127,7 +126,6 @@ class MarkedTest:
         return bool(self._crashed()) or any(r.failed or (r.skipped and hasattr(r, "wasxfail")) for r in reports)
 
     def _judge(self, run: Run, timeout: float) -> None:
-        __tracebackhide__ = True
         reports = self._listen()
         for message, category, file, line in dict.fromkeys(data for _, kind, data in run.events if kind == "warning"):
             known = getattr(builtins, category, None)
@@ -170,7 +168,10 @@ class MarkedTest:
         if report.failed:
             others = [(rank, each) for rank, each in self._reports if each.failed and each is not shown]
             sections = [(f"rank {rank} also failed", _in_brief(each, shown)) for rank, each in others]
-            sections += [(f"rank {each.rank} {each}", each.stack) for each in self._run.outcomes if each.stack]
+            for outcome in self._run.outcomes:
+                # One that was still going when another failed has not been given the time to hang.
+                ending = str(outcome).replace("hung", "was stopped", 1) if shown else outcome
+                sections += [(f"rank {outcome.rank} {ending}", outcome.stack)] if outcome.stack else []
             if self._title:
                 sections.insert(0, (self._title, f"The traceback above is that of rank {self._shown_rank}."))
         for title, text in sections:

@@ -25,11 +25,11 @@ def drill(capsys):
     return run
 
 
-@pytest.mark.parametrize("script", ["unguarded.py", "flag.py"])
-def test_it_finds_the_hangs(script, drill):
-    status, out, err = drill("-n", 2, "--faults=OOM", "--sites=forward", EXAMPLES / script)
+@pytest.mark.parametrize(("script", "site"), [("unguarded.py", "backward"), ("flag.py", "data")])
+def test_it_finds_the_hangs(script, site, drill):
+    status, out, err = drill("-n", 2, "--faults=OOM", f"--sites={site}", EXAMPLES / script)
     assert status == 1
-    assert out.split()[:4] == ["site", "oom", "forward", "HUNG"]
+    assert out.split()[:4] == ["site", "oom", site, "HUNG"]
     assert f"hung at {script}:" in out
     assert "Injecting" in err
     repeat = shlex.split(next(line for line in out.splitlines() if "repeat: " in line))
@@ -62,7 +62,7 @@ def test_a_script_that_goes_on_and_one_that_crashes(drill, tmp_path):
     dist.barrier()
     sys.exit(0)
     """
-    status, out, _ = drill("--faults=value_error,kill,nan", write_script(tmp_path, script), "--json")
+    status, out, _ = drill("--faults=value_error,kill,nan", "--sites=load", write_script(tmp_path, script), "--json")
     assert status == 0
     assert "site:load skipped and went on crashed -" in " ".join(out.split())
     assert "repeat: collsafe drill -n 2 --inject kill@site:load:rank=0,step=0" in out

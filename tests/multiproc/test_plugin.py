@@ -124,13 +124,13 @@ def test_last(world_size):
 @pytest.mark.parametrize("options", [[], ["-n2"]], ids=["plain", "xdist"])
 def test_a_whole_suite(options, pytester):
     pytester.makepyfile(test_suite=SUITE)
-    result = pytester.runpytest_subprocess("--junitxml=report.xml", "-rsf", *options, timeout=150)
+    result = pytester.runpytest_subprocess("--junitxml=report.xml", "-rsf", "-ojunit_family=xunit1", *options, timeout=150)
     result.assert_outcomes(passed=8, failed=11, skipped=2, xfailed=1, errors=1, warnings=1)
     cases = {case.get("name"): case for case in ElementTree.parse(pytester.path / "report.xml").iter("testcase")}
     assert {"test_sizes[2ranks-1]", "test_sizes[3ranks-2]"} <= cases.keys()
     assert cases["test_directories"].find("properties/property").get("value") == "3"
     for name, *texts in [
-        ("test_fails", "assert [1, 5] == [0, 5]", "At index 0 diff: 1 != 0", "rank 1 failed", "rank 0 hung at"),
+        ("test_fails", "assert [1, 5] == [0, 5]", "At index 0 diff: 1 != 0", "rank 1 failed", "rank 0 was stopped at"),
         ("test_hangs", "ranks 0-1 hung: no result after 2.0 s", "time.sleep(100)", "dist.barrier()"),
         ("test_segfaults", "rank 1 killed by SIGSEGV", "os.kill("),
         ("test_fixture_fails", "rank 1 failed in setup", "assert 1 == 0"),
