@@ -13,6 +13,7 @@ from types import TracebackType
 from . import _settings, _targets
 from ._backends import ending, frames
 from ._backends.backstop import Backstop
+from ._backends.base import Unwind
 from ._backends.clock import AwakeClock
 from ._backends.interrupt import interrupt, withdraw
 from ._protocol import diagnosis, exceptions, report
@@ -138,10 +139,13 @@ class Watchdog:
         self._verdict = verdict
         _settings.log.error("collsafe: %s", report.headline(verdict))
 
+        def needed() -> bool:
+            return not (self._told.is_set() or isinstance(frames.handled_by(self._ident), RankError | Unwind))
+
         def tell() -> BaseException:
             self._told.set()
             return exceptions.build(verdict)
 
         text = f"collsafe: StallError: {report.render(verdict)}"
         ending.end_unless(self._told, self._ident, self._grace, "the thread could not be made to raise this", text)
-        interrupt(self._ident, lambda: not self._told.is_set(), tell)
+        interrupt(self._ident, needed, tell)

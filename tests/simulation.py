@@ -55,6 +55,7 @@ class Rank:
     def __init__(self, world, rank, program):
         self.world, self.rank, self.program = world, rank, program
         self.member, self.ledger = Member(), Ledger(rank, world.team)
+        self.ledger.settle({})
         self.path, self.starts, self.order, self.cursor = [], [], 0, 0
         self.exposed, self.causes, self.outcomes = False, (), {}
 

@@ -123,14 +123,21 @@ def names_on_line(frame: FrameType | None) -> frozenset[str]:
     """The attributes named on the line that a thread is at. A call into C has no frame, but it has a name."""
     while frame is not None and module_of(frame).startswith(("torch._ops", "torch._library.")):
         frame = frame.f_back
-    return frozenset() if frame is None else _attributes(frame.f_code, frame.f_lineno)
+    if frame is None:
+        return frozenset()
+    return _attributes(frame.f_code, frame.f_lineno, module_of(frame).partition(".")[0] != "torch")
 
 
 @functools.lru_cache(maxsize=256)
-def _attributes(code: CodeType, line: int | None) -> frozenset[str]:
+def _attributes(code: CodeType, line: int | None, methods_only: bool) -> frozenset[str]:
+    """In the user's code only a method counts: ``time.sleep(config.wait)`` waits for no collective."""
     spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
     return frozenset(
-        instruction.argval
-        for instruction in dis.get_instructions(code)
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and any(instruction.offset in span for span in spans)
+        each.argval
+        for each in dis.get_instructions(code)
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and any(each.offset in span for span in spans)
+        if not methods_only
+        or each.opname == "LOAD_METHOD"
+        or "NULL|self" in each.argrepr
+        or each.argval == "wait_tensor"
     )

@@ -8,8 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from . import wire
 from .compare import Lineup, find_crossing, line_up
-from .messages import Fill, Plan, Snapshot
+from .messages import Event, Fill, Plan, Snapshot
 from .ops import ANY_SOURCE, BLOCKING, NEW_GROUP, Channel, Op, describe, family
 from .text import name_ranks
 
@@ -49,7 +50,11 @@ def plan(team: Sequence[int], snapshots: Sequence[Snapshot]) -> Plan:
         if crossing is not None:
             return Plan(level, problem="the ranks issued operations that do not match", causes=(crossing,))
     try:
-        return _plan(level, lineups, snapshots)
+        found = _plan(level, lineups, snapshots)
+        wire.encode(Event(0, found))
+        return found
+    except wire.MalformedRecord:
+        return Plan(level, problem="too many operations are open for a plan to fit in the store")
     except _Impossible as reason:
         return Plan(level, problem=str(reason))
 
@@ -72,14 +77,15 @@ def _plan(level: int, lineups: dict[Channel, Lineup], snapshots: Sequence[Snapsh
         )
     gaps += _message_gaps(lineups, starts)
     gaps, kept = _leave_older_messages(gaps, starts)
+    shared = {group for snapshot in snapshots for group in snapshot.shared}
     for gap in gaps:
-        _check(gap, starts)
-    destroyed = {group for snapshot in snapshots for group in snapshot.destroyed}
+        _check(gap, starts, shared, lineups[gap.node[0]].anchored)
+    untouchable = shared | {group for snapshot in snapshots for group in snapshot.destroyed}
     return Plan(
         level,
         fills=tuple(gap.fill for gap in _in_issue_order(gaps)),
         exposed=_exposed(gaps, lineups),
-        probes=_probes(lineups, destroyed),
+        probes=_probes(lineups, {gap.node[0] for gap in gaps}, kept, untouchable),
         kept=tuple(kept.items()),
     )
 
@@ -129,11 +135,17 @@ def _leave_older_messages(gaps: list[_Gap], starts: dict[int, int]) -> tuple[lis
     return [gap for gap in gaps if gap.node[0] in needed], kept
 
 
-def _check(gap: _Gap, starts: dict[int, int]) -> None:
+def _check(gap: _Gap, starts: dict[int, int], shared: set[str], anchored: bool) -> None:
+    finished = not any(op.pending or op.queued for op in gap.issued.values())
     for rank, op in gap.issued.items():
         what = f"the {describe(op.call)} that rank {rank} issued at {op.site or 'an unknown line'}"
         if op.call.no_stand_in:
             raise _Impossible(f"there is no stand-in for {what}: {op.call.no_stand_in}")
+        if gap.node[0].group in shared:
+            raise _Impossible(f"{what} is on a group that another thread also uses")
+        needs_all = op.call.kind != NEW_GROUP and not any(0 in shape for _, shape in op.call.inputs)
+        if finished and needs_all and not anchored:
+            raise _Impossible(f"{what} met one from before the first block, so the ledgers cannot be lined up")
         if op.writes_state:
             raise _Impossible(f"a stand-in for {what} would put filler in a parameter or in optimizer state")
         if _predates_block(gap, starts):
@@ -194,12 +206,16 @@ def _exposed(gaps: list[_Gap], lineups: dict[Channel, Lineup]) -> tuple[int, ...
     return tuple(sorted(tainted_from))
 
 
-def _probes(lineups: dict[Channel, Lineup], destroyed: set[str]) -> tuple[tuple[Channel, str, bool], ...]:
+def _probes(
+    lineups: dict[Channel, Lineup], filled: set[Channel], kept: dict[Channel, int], untouchable: set[str]
+) -> tuple[tuple[Channel, str, bool], ...]:
+    """Only where the block has left something open. A group that is level may by now be another thread's."""
     probes: dict[Channel, tuple[str, bool]] = {}
     for channel, lineup in lineups.items():
-        call = next(iter(lineup.pages.values())).ops[-1].call
-        whole_group = Channel(channel.group, channel.backend)
-        if call.kind != NEW_GROUP and not lineup.outsiders and channel.group not in destroyed:
+        ops = [op for page in lineup.pages.values() for op in page.ops]
+        needed = channel in filled or (channel.point_to_point and channel not in kept and lineup.unfinished)
+        if needed and ops[0].call.kind != NEW_GROUP and not lineup.outsiders and channel.group not in untouchable:
+            whole_group = Channel(channel.group, channel.backend)
             messages = channel.point_to_point or probes.get(whole_group, ("", False))[1]
-            probes[whole_group] = (call.device, messages)
+            probes[whole_group] = (ops[0].call.device, messages)
     return tuple((channel, device, messages) for channel, (device, messages) in sorted(probes.items()))

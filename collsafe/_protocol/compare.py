@@ -41,6 +41,14 @@ class Lineup:
         return any(page.outsiders for page in self.pages.values())
 
     @property
+    def unfinished(self) -> bool:
+        return any(page.unfinished for page in self.pages.values())
+
+    @property
+    def anchored(self) -> bool:
+        return all(page.anchored for page in self.pages.values())
+
+    @property
     def title(self) -> str:
         channel = self.channel
         if channel.source == ANY_SOURCE:
@@ -74,6 +82,8 @@ def find_crossing(lineup: Lineup, hosts: Mapping[int, str]) -> Cause | None:
     for position in range(first, lineup.most):
         ops = {rank: op for rank, page in pages.items() if (op := page.at(position)) is not None}
         camps = camps_by({rank: signature(op.call) for rank, op in ops.items()})
+        if len(camps) > 1 and not lineup.anchored and _ran_apart(lineup, position):
+            return None
         if len(camps) > 1:
             claims = [f"{name_ranks(camp)} issued {describe(ops[camp[0]].call)}" for camp in camps[:_MAX_COLUMNS]]
             return diverged(camps, hosts, " where ".join(claims[::-1]), side_by_side(lineup, position))
@@ -81,6 +91,12 @@ def find_crossing(lineup: Lineup, hosts: Mapping[int, str]) -> Cause | None:
         camps = camps_by({rank: page.digest for rank, page in pages.items()})
         return diverged(camps, hosts, f"the operations {lineup.title} differed, further back than the ledger reaches")
     return None
+
+
+def _ran_apart(lineup: Lineup, position: int) -> bool:
+    """Whether the operations at a position show by finishing that they were never paired with each other."""
+    ops = [op for page in lineup.pages.values() if (op := page.at(position)) is not None]
+    return not all(op.pending or op.queued for op in ops) and (lineup.unfinished or lineup.least != lineup.most)
 
 
 def find_mismatch(first: Intent, own: Intent) -> Cause | None:
@@ -155,8 +171,7 @@ def audit(team: Sequence[int], snapshots: Sequence[Snapshot]) -> Passed | Alarm 
     overflowed = any(snapshot.overflowed for snapshot in snapshots)
     matched = []
     for channel, lineup in line_up(team, snapshots).items():
-        unfinished = any(op.pending or op.queued for page in lineup.pages.values() for op in page.ops)
-        if (channel.point_to_point and overflowed) or (lineup.least != lineup.most and not unfinished):
+        if (channel.point_to_point and overflowed) or (lineup.least != lineup.most and not lineup.unfinished):
             # Operations that finished had their counterparts, even if those were issued before the ledgers began.
             matched.append((channel, lineup.most))
             continue

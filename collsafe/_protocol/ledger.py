@@ -29,6 +29,10 @@ class Page:
     digest: int
     ops: tuple[Op, ...]
     """The last of the ``count`` operations."""
+    unfinished: bool = False
+    """Whether any of them, shown or not, may still be running."""
+    anchored: bool = True
+    """False until the team's first meeting. Till then an operation may have met one from before the ledgers began."""
 
     def at(self, position: int) -> Op | None:
         index = position - (self.count - len(self.ops))
@@ -57,6 +61,7 @@ class Ledger:
         self._team = team
         self._tracks: dict[Channel, _Track] = {}
         self._settled: dict[Channel, int] = {}
+        self._anchored = False
         self.overflowed = False
         """Sends and receives used more tags than can be kept, and are no longer recorded."""
 
@@ -118,7 +123,16 @@ class Ledger:
 
     def pages(self, keep: int = MAX_OPS) -> tuple[Page, ...]:
         return tuple(
-            Page(channel, track.members, track.outsiders, track.count, track.digest, tuple(track.ops)[-keep:])
+            Page(
+                channel,
+                track.members,
+                track.outsiders,
+                track.count,
+                track.digest,
+                tuple(track.ops)[-keep:],
+                unfinished=any(op.pending or op.queued for op in track.ops),
+                anchored=self._anchored,
+            )
             for channel, track in self._tracks.items()
         )
 
@@ -143,6 +157,7 @@ class Ledger:
 
     def settle(self, counts: Mapping[Channel, int]) -> None:
         """Drop the first operations of these channels: every rank has issued them."""
+        self._anchored = True
         for channel, count in counts.items():
             if not channel.point_to_point:
                 self._settled[channel] = self._settled.get(channel, 0) + count

@@ -66,6 +66,8 @@ class Snapshot:
     overflowed: bool = False
     enclosed: tuple[str, ...] = ()
     """Groups that a wider block around this one spans whole."""
+    shared: tuple[str, ...] = ()
+    """Groups on which its other threads may issue operations that the ledger does not see."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ the right shape.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -30,6 +31,17 @@ def encode(message: object) -> bytes:
     if len(data) > MAX_BYTES:
         raise MalformedRecord(f"a {type(message).__name__} of {len(data)} bytes is over the limit of {MAX_BYTES}")
     return data
+
+
+def encode_with_pages(message: Any, limit: int = MAX_BYTES) -> bytes:
+    """For a message with ledger pages, which give up their oldest operations until it fits."""
+    for keep in (256, 16, 1):
+        with contextlib.suppress(MalformedRecord):
+            if len(data := encode(message)) <= limit:
+                return data
+        pages = tuple(dataclasses.replace(page, ops=page.ops[-keep:]) for page in message.pages)
+        message = dataclasses.replace(message, pages=pages)
+    return encode(message)
 
 
 def _tagged(value: Any) -> dict[str, list[object]]:

@@ -70,7 +70,7 @@ class Run:
         from ._rank import Job
 
         try:
-            payloads = _pickling.dumps(function), _pickling.dumps([self._faults[spec] for spec in self._specs])
+            work, faults = _pickling.dumps(function), _pickling.dumps([self._faults[spec] for spec in self._specs])
         except Exception as error:
             raise TypeError(f"The function, and all that it refers to, must be picklable: {error}") from None
         with self._server.lock, contextlib.ExitStack() as stack:
@@ -82,9 +82,22 @@ class Run:
                 for number in range(self._size):
                     self._start(number, [listener.fileno()] if number == 0 else [])
             for number, rank in enumerate(self.ranks):
-                where = (port, {**os.environ, **environment}, list(sys.path), os.getcwd())
+                variables = {**os.environ, **environment}
+                job = Job(
+                    work,
+                    faults,
+                    self._specs,
+                    survey,
+                    number,
+                    self._size,
+                    self._backend,
+                    port,
+                    variables,
+                    sys.path,
+                    os.getcwd(),
+                )
                 with contextlib.suppress(OSError):  # If it has died, the server says how.
-                    rank.control.send(Job(*payloads, self._specs, survey, number, self._size, self._backend, *where))
+                    rank.control.send(job)
             yield
             self._wind_up()
 

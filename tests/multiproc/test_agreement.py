@@ -1,5 +1,8 @@
 """Every rank raises the true cause, wherever the failure falls among the collectives."""
 
+import signal
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,7 +10,20 @@ import torch.distributed as dist
 import collsafe
 from collsafe.testing import launch
 
-from .support import announce_issues, batch, check_groups, ddp, fails, fsdp, issued, others
+from .support import (
+    announce_issues,
+    await_peer,
+    batch,
+    check_groups,
+    ddp,
+    fails,
+    fsdp,
+    issued,
+    others,
+    session,
+    signal_peers,
+    until,
+)
 
 KINDS = {"value_error": ValueError, "runtime_error": RuntimeError, "oom": torch.OutOfMemoryError}
 
@@ -175,11 +191,6 @@ def test_a_clean_exit_does_not_hide_an_error(rank):
 
 @pytest.mark.ranks(2)
 def test_ctrl_c_while_waiting_at_the_exit(rank):
-    import signal
-    import threading
-
-    from .support import await_peer, session, signal_peers, until
-
     def interrupt():
         (team,) = session().teams
         until(lambda: team.strand.parked_at and team.keys)
@@ -234,3 +245,34 @@ def test_find_executable_batch_size(rank):
     sizes = [None, None]
     dist.all_gather_object(sizes, fit())
     assert sizes[0] == sizes[1] <= 10
+
+
+@pytest.mark.ranks(2)
+def test_a_signal_handlers_exception_at_the_exit_is_agreed_too(rank):
+    def on_alarm(*args):
+        raise TimeoutError("alarm")
+
+    def interrupt():
+        until(lambda: session().teams[0].strand.parked_at and session().teams[0].keys)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        until(lambda: session().teams[0].member.meeting.level)
+        signal_peers("interrupted")
+
+    signal.signal(signal.SIGUSR1, on_alarm)
+    with fails(TimeoutError, ranks=[0]), collsafe.agree_raise():
+        await_peer("interrupted") if rank else threading.Thread(target=interrupt).start()
+    check_groups()
+
+
+@pytest.mark.ranks(2)
+def test_an_exception_that_a_blocked_finally_hides_is_shown(rank):
+    with fails(KeyError, ranks=[0]) as caught, collsafe.agree_raise():
+        announce_issues()
+        if rank == 0:
+            issued([1])
+            raise KeyError
+        try:
+            raise ValueError("corrupt data")
+        finally:
+            dist.barrier()
+    assert ", while handling ValueError: corrupt data" in str(caught.error)

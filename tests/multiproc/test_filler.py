@@ -117,6 +117,7 @@ def test_buffers_are_restored(with_target, rank):
     layer = torch.nn.Linear(8, 2)
     layer.register_buffer("scale", torch.full((4,), 3.0))
     model = ddp(layer)
+    layer.register_buffer("positions", torch.arange(4).expand(2, -1))
     with fails(ranks=[0]), collsafe.agree_raise(model if with_target else None):
         announce_issues()
         if rank == 0:
@@ -207,7 +208,7 @@ def test_an_oom_frees_the_failed_steps_tensors_before_the_stand_ins(rank, monkey
 
     gc.disable()
     references, alive_at_catch_up, catch_up = [], [], standins.catch_up
-    monkeypatch.setattr(standins, "catch_up", lambda *a: (alive_at_catch_up.append(references[0]()), catch_up(*a)))
+    monkeypatch.setattr(standins, "catch_up", lambda *a: alive_at_catch_up.append(references[0]()) or catch_up(*a))
 
     def step():
         activation = torch.ones(1000)

@@ -153,6 +153,23 @@ def test_rank_0_keeps_its_store_for_a_subgroup_that_goes_on(tmp_path):
     assert [(result.returncode, noise(result.stderr)) for result in results] == [(0, [])] * 3
 
 
+def test_rank_0_does_not_wait_for_a_subgroup_that_has_failed(tmp_path):
+    script = """
+    import os, time, torch.distributed as dist, collsafe
+    dist.init_process_group("gloo")
+    pair = dist.new_group([1, 2])
+    with collsafe.agree_raise():
+        if dist.get_rank():
+            with collsafe.agree_raise(pair):
+                pass
+    if dist.get_rank():
+        time.sleep(3)
+        with collsafe.agree_raise(pair):
+            dist.get_rank() == 1 and os._exit(9)
+    """
+    assert [result.returncode for result in run_bare(write_script(tmp_path, script), ranks=3, timeout=45)] == [0, 9, 1]
+
+
 BLOCKERS = {
     "thread": "threading.Thread(target=time.sleep, args=(1000,)).start()",
     "atexit": "atexit.register(time.sleep, 1000)",

@@ -7,6 +7,8 @@ import os
 import random
 import threading
 import time
+from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -265,9 +267,128 @@ def test_the_timeout_counts_time_without_progress(rank):
 
 @pytest.mark.ranks(2)
 def test_a_slow_rank_0_section_outlives_the_groups_timeout(rank):
-    from datetime import timedelta
-
     group = dist.new_group(timeout=timedelta(seconds=2))
     with collsafe.agree_raise(group):
         time.sleep(3.5 * (rank == 0))
     check_groups(group)
+
+
+@pytest.mark.ranks(2)
+def test_a_late_helper_thread_on_the_blocks_own_group(rank):
+    inbox = torch.zeros(1)
+
+    def send():
+        for step in range(2):
+            await_peer(f"step/{step}")
+            time.sleep(SLOW * step)
+            dist.send(torch.tensor([step + 1.0]), 0)
+
+    thread = threading.Thread(target=send)
+    if rank:
+        thread.start()
+    for step in range(2):
+        with collsafe.agree_raise():
+            dist.barrier()
+            signal_peers(f"step/{step}") if rank else dist.recv(inbox, 1)
+        assert rank or inbox.item() == step + 1
+
+
+@pytest.mark.ranks(2)
+def test_a_group_that_was_handed_to_a_thread_is_not_probed(rank):
+    background, total = dist.new_group(), torch.tensor([100])
+    with collsafe.agree_raise():
+        pass
+    dist.barrier(background)
+    thread = threading.Thread(target=dist.all_reduce, args=(total,), kwargs={"group": background})
+    with fails(ranks=[1]), collsafe.agree_raise():
+        if rank:
+            raise ValueError
+        until(lambda: session().teams[0].member.meeting.plan)
+        thread.start()
+    if rank:
+        thread.start()
+    thread.join(30)
+    assert total == 200
+
+
+@pytest.mark.ranks(2)
+def test_a_failure_waits_for_a_slow_peer_beyond_the_groups_timeout(rank):
+    group = dist.new_group(timeout=timedelta(seconds=2))
+    with fails(ranks=[1]), collsafe.agree_raise(group):
+        dist.barrier(group)
+        if rank:
+            raise ValueError
+        time.sleep(3.5)
+    check_groups(group)
+
+
+@pytest.mark.ranks(2)
+def test_computing_before_a_wait_is_not_waiting(rank):
+    with collsafe.agree_raise(timeout=3):
+        time.sleep(4.5 * rank)
+        work = dist.all_reduce(total := torch.ones(1), async_op=True)
+        time.sleep(3.5 * (1 - rank))
+        work.wait()
+    assert total == 2
+
+
+@pytest.mark.ranks(2, timeout=200)
+@pytest.mark.filterwarnings("ignore")
+def test_a_ledger_too_large_for_the_store(rank):
+    tensors = [torch.ones(1) for _ in range(6000)]
+    with fails(ranks=[1]), collsafe.agree_raise():
+        for _ in range(64):
+            dist.all_reduce_coalesced(tensors)
+        if rank:
+            until(lambda: session().teams[0].monitor._cursor)
+            raise ValueError
+    check_groups()
+
+
+@pytest.mark.ranks(2)
+def test_a_roll_call_after_work_that_crossed_the_start_of_the_first_block(rank):
+    total = torch.ones(2)
+    work = None if rank else dist.all_reduce(total, async_op=True)
+    with collsafe.agree_raise():
+        (work or dist.all_reduce(total, async_op=True)).wait()
+        time.sleep(SLOW * rank)
+        dist.barrier()
+    check_groups()
+
+
+@pytest.mark.ranks(2)
+def test_strict_mode_forgets_an_operation_that_torch_refused():
+    with collsafe.agree_raise(strict=True):
+        with pytest.raises((RuntimeError, ValueError)):
+            dist.all_gather([torch.ones(2)] * 5, torch.ones(2))
+        check_groups()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("how", ["sleep", "timed wait"])
+def test_a_wait_that_ends_by_itself_is_no_deadlock(how, rank):
+    config, total = SimpleNamespace(wait=2), torch.ones(1)
+    with collsafe.agree_raise():
+        if rank == 0:
+            work = dist.all_reduce(total, async_op=True)
+            with contextlib.suppress(RuntimeError):
+                if how == "sleep":
+                    time.sleep(config.wait)
+                else:
+                    work.wait(timedelta(seconds=2))
+    dist.all_reduce(total) if rank else work.wait()
+    assert total == 2
+
+
+@pytest.mark.ranks(2)
+def test_teams_of_destroyed_groups_leave_no_keys():
+    def keys_after(guarded):
+        before = resources()[2]
+        for _ in range(10):
+            group = dist.new_group()
+            with collsafe.agree_raise(group) if guarded else contextlib.nullcontext():
+                dist.barrier(group)
+            dist.destroy_process_group(group)
+        return resources()[2] - before
+
+    assert keys_after(True) <= keys_after(False) + 10

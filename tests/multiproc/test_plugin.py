@@ -124,7 +124,9 @@ def test_last(world_size):
 @pytest.mark.parametrize("options", [[], ["-n2"]], ids=["plain", "xdist"])
 def test_a_whole_suite(options, pytester):
     pytester.makepyfile(test_suite=SUITE)
-    result = pytester.runpytest_subprocess("--junitxml=report.xml", "-rsf", "-ojunit_family=xunit1", *options, timeout=150)
+    result = pytester.runpytest_subprocess(
+        "--junitxml=report.xml", "-rsf", "-ojunit_family=xunit1", *options, timeout=150
+    )
     result.assert_outcomes(passed=8, failed=11, skipped=2, xfailed=1, errors=1, warnings=1)
     cases = {case.get("name"): case for case in ElementTree.parse(pytester.path / "report.xml").iter("testcase")}
     assert {"test_sizes[2ranks-1]", "test_sizes[3ranks-2]"} <= cases.keys()

@@ -154,3 +154,9 @@ def test_it_can_guard_the_making_of_the_group():
         dist.init_process_group("gloo")
     assert dist.get_world_size() == 2
     check_groups()
+
+
+@pytest.mark.ranks(2)
+def test_it_still_fires_after_another_ranks_has(rank):
+    with pytest.raises(StallError), Watchdog(1 + 2 * rank):
+        read_forever()

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import time
+from collections.abc import Iterator
 from typing import ClassVar
 
 import torch.distributed as dist
 
-from ... import _settings
 from . import internals
 from .store import TICK, Patience, PollingStore, Store, StoreLost, Waker
 from .tcpstore import TcpStore, speaks_protocol
 
 _GUESTS = "collsafe/guests"
 """Counts the ranks that have teams without the store's host, and so may go on after it has finished."""
+_SIGNS_OF_LIFE = "collsafe/guests/alive"
+_LEASE = 60.0
 _REPLY_WAIT = 2.0
 
 
@@ -30,7 +33,7 @@ class StoreAccess:
         self._rank = rank
         self._pid = os.getpid()
         self._address: tuple[str, int] | None = None
-        self._is_guest = False
+        self._is_guest, self._renewed_at = False, 0.0
         self.host: int | None = None
         """The rank in whose process the store lives."""
         if isinstance(store, dist.TCPStore):
@@ -54,24 +57,32 @@ class StoreAccess:
             self._is_guest = True
             self._count_guests(1)
 
-    def _count_guests(self, change: int) -> int:
+    def renew_lease(self, store: Store) -> None:
+        """From a monitor. A guest that is killed never signs out, but it does stop doing this."""
+        if self._is_guest and time.monotonic() - self._renewed_at > _LEASE / 12:
+            self._renewed_at = time.monotonic()
+            store.add(_SIGNS_OF_LIFE, 1)
+
+    @contextlib.contextmanager
+    def brief_connection(self) -> Iterator[Store]:
         deadline = time.monotonic() + _REPLY_WAIT
 
         def patience() -> None:
             if time.monotonic() > deadline:
                 raise StoreLost("no reply")
 
-        with (
-            contextlib.suppress(StoreLost),
-            contextlib.closing(Waker()) as waker,
-            contextlib.closing(self.connect(waker, patience)) as store,
-        ):
-            return store.add(_GUESTS, change)
+        with contextlib.closing(Waker()) as waker, contextlib.closing(self.connect(waker, patience)) as store:
+            yield store
+
+    def _count_guests(self, change: int, key: str = _GUESTS) -> int:
+        with contextlib.suppress(StoreLost), self.brief_connection() as store:
+            return store.add(key, change)
         return 0
 
     def close(self, outlast_guests: bool) -> None:
+        """Without ``outlast_guests`` the job has failed, and the host need wait for nobody."""
         if self._is_guest:
-            self._count_guests(-1)
+            self._count_guests(-1 if outlast_guests else -(1 << 30))
         if outlast_guests and self.host == self._rank and self._count_guests(0) > 0:
             self._hosting.append(self)
         else:
@@ -80,8 +91,9 @@ class StoreAccess:
     @classmethod
     def outlast_guests(cls) -> None:
         """At exit: a host that has finished must not take the store from ranks that have not."""
-        deadline = time.monotonic() + _settings.default_timeout()
         while cls._hosting:
-            access = cls._hosting.pop()
+            access, signs, deadline = cls._hosting.pop(), None, math.inf
             while access._pid == os.getpid() and access._count_guests(0) > 0 and time.monotonic() < deadline:
+                if signs != (signs := access._count_guests(0, _SIGNS_OF_LIFE)):
+                    deadline = time.monotonic() + _LEASE
                 time.sleep(TICK)

@@ -27,6 +27,8 @@ class Flight:
     """Where its result lands."""
     in_backward: bool
     work: dist.Work | None = None
+    bounded: bool = False
+    """Whether the wait for it has a timeout, and so proves no deadlock."""
     unrecorded_since: float | None = None
 
 

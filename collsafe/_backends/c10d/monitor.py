@@ -29,6 +29,7 @@ from ..._protocol.messages import (
     Verdict,
 )
 from ..._protocol.tally import Standing
+from ..._protocol.text import first_line
 from .. import ending, frames
 from . import groups, handshake, release
 from .keys import Keys
@@ -281,7 +282,7 @@ class Monitor:
             if report is None:
                 return _SOON
             meeting.filed.add(round_)
-            data = wire.encode(report)
+            data = wire.encode_with_pages(report) if isinstance(report, Snapshot) else wire.encode(report)
             path = [block.name for block in team.strand.blocks_of(team)]
         if round_ is Round.FREEZE:
             team.strand.waker.wake()  # It may be waiting at the exit of an inner block.
@@ -328,7 +329,8 @@ class Monitor:
         if meeting.level:
             release.mark_weight_writers(team)
         blocks, pages, live = strand.blocks_of(team), team.ledger.pages(), groups.by_name()
-        problem = strand.broken and f"a connection failed: {strand.broken}"
+        broken = strand.broken or team.dead_link
+        problem = broken and f"a connection failed: {first_line(broken)}"
         if any(not flight.group.ranks and team.ledger in flight.ledgers for flight in session.flights):
             problem = "an operation is open on a group that torch.distributed does not know, so it has no stand-in"
         around = [owner for owner, _ in strand.blocks]
@@ -346,6 +348,7 @@ class Monitor:
             tuple({page.channel.group for page in pages} - live.keys()),
             team.ledger.overflowed,
             tuple(name for name, ranks in known.items() if any(each.spans(ranks) for each in wider)),
+            tuple(name for name in team.shared_groups() if name != team.sole_backend_group),
         )
 
     def _sweep(self, end: int) -> None:
@@ -361,6 +364,7 @@ class Monitor:
         team, session, caller = self._team, self._team.session, self._caller
         assert caller is not None
         session.check_still_current()
+        session.access.renew_lease(self._store)
         with session.lock:
             session.flights.prune()
             session.flights.forget_unwaited()
@@ -398,7 +402,8 @@ class Monitor:
         while session.fatal and team.member.fatal is None and not self._act(keys):
             pass  # The news must get out first.
         own = self._lookout.answer(0)
-        farewell = dataclasses.replace(farewell, meeting=own.meeting, pages=own.pages)
+        pages = tuple(dataclasses.replace(page, ops=page.ops[-1:]) for page in own.pages)
+        farewell = dataclasses.replace(farewell, meeting=own.meeting, pages=pages)
         self._store.set(keys.answer(team.rank), wire.encode(farewell))
         # Launchers end the job at the first exit, so after a failure each rank gives the others time to report.
         recent = self._failed_at is not None and time.monotonic() - self._failed_at < _FAILURE_IS_RECENT

@@ -12,8 +12,9 @@ from ..._protocol import exceptions
 from ..._protocol.messages import Verdict
 from .. import ending
 from . import connections, internals
+from .recovery import Doomed
 from .session import team_for
-from .team import Doomed, StoreTeam
+from .team import StoreTeam
 
 _team: StoreTeam | None = None
 

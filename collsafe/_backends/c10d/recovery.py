@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
+
+import torch.distributed as dist
 
 from ..._protocol import exceptions
 from ..._protocol.member import Round
-from ..._protocol.messages import Account, Consent, Plan, Verdict
+from ..._protocol.messages import Account, Consent, Verdict
 from ..._protocol.text import first_line
 from ..base import Block, Unwind
 from . import standins
@@ -19,6 +21,10 @@ if TYPE_CHECKING:
     from .team import StoreTeam
 
 
+class Doomed(Exception):
+    """The job has ended while this rank waited."""
+
+
 def recover(team: StoreTeam, block: Block) -> tuple[Verdict, Callable[[], None]]:
     """The verdict, and what is left to do under the lock. Raises ``Unwind`` if the failed block is further out."""
     session, strand, meeting = team.session, team.strand, team.member.meeting
@@ -26,7 +32,9 @@ def recover(team: StoreTeam, block: Block) -> tuple[Verdict, Callable[[], None]]
     def wait_until(done: Callable[[], object]) -> None:
         try:
             team.wait_until(lambda: bool(done()))
-        except (KeyboardInterrupt, SystemExit) as error:
+        except (Doomed, Unwind):
+            raise
+        except BaseException as error:
             # Ctrl-C goes to all ranks at once, and so reaches some just as they hear of it from the others.
             if Round.ACCOUNT in meeting.offered:
                 strand.late_interrupt = error
@@ -48,10 +56,12 @@ def recover(team: StoreTeam, block: Block) -> tuple[Verdict, Callable[[], None]]
         raise strand.unwind()
 
     inner, problem = _stop_inner_teams(team)
+    works: list[dist.Work] = []
     if plan.problem:
         wait_until(lambda: session.aborted)
-    elif not _catch_up(team, plan):
-        wait_until(lambda: False)  # Peers are waiting for the stand-ins, so only a roll call can end this.
+    else:
+        with _filling(team):
+            works = standins.catch_up(plan, team.rank)
     place = strand.place or "reached the end of the block"
     offer(Round.ACCOUNT, Account(team.rank, strand.causes, place, problem, tuple(block.state.facts())))
     wait_until(lambda: meeting.draft)
@@ -60,11 +70,12 @@ def recover(team: StoreTeam, block: Block) -> tuple[Verdict, Callable[[], None]]
 
     with contextlib.suppress(StoreLost):  # The monitor has the same news, and acts on it.
         team.store.delete([key for each in inner for key in each.monitor.leftover_keys()])
-    team.filler = threading.get_ident()
-    try:
-        problem = "" if draft.problem else block.state.discard(draft.facts)
-    finally:
-        team.filler = None
+    if not plan.problem:
+        with _filling(team):
+            # The block's own operations too: their callbacks must have run before the freeze ends.
+            standins.confirm(plan, [*works, *_open_collectives(team)])
+            team.saved.restore()
+            problem = "" if draft.problem else block.state.discard(draft.facts)
     offer(Round.CONSENT, Consent(exceptions.raisable_kinds(draft), problem))
     wait_until(lambda: meeting.final)
     verdict = meeting.final
@@ -97,19 +108,25 @@ def _stop_inner_teams(team: StoreTeam) -> tuple[list[StoreTeam], str]:
     return inner, ""
 
 
-def _catch_up(team: StoreTeam, plan: Plan) -> bool:
+def _open_collectives(team: StoreTeam) -> list[dist.Work]:
+    with team.session.lock:
+        own = [each for each in team.session.flights if team.ledger in each.ledgers and team.spans(each.group.ranks)]
+        return [each.work for each in own if each.work is not None and not each.channel.point_to_point]
+
+
+@contextlib.contextmanager
+def _filling(team: StoreTeam) -> Iterator[None]:
+    """Lets this thread through the freeze. Peers count on what it issues, so only a roll call can end a failure."""
     team.filler = threading.get_ident()
     try:
-        standins.catch_up(plan, team.rank)
-        team.saved.restore()
+        yield
+        return
     except Unwind:
         if not team.session.fatal:
             raise team.abandon() from None  # An outer block has failed meanwhile, and takes over.
-        return False
     except Exception as error:
         team.strand.broken = f"catch-up failed with {type(error).__name__}: {first_line(exceptions.message_of(error))}"
-        team.monitor.wake()
-        return False
     finally:
         team.filler = None
-    return True
+    team.monitor.wake()
+    team.wait_until(lambda: False)

@@ -107,7 +107,9 @@ class SavedBuffers:
         copies, self._copies = self._copies, []
         with torch.inference_mode():  # Which may write to tensors of either mode.
             for buffer, copy in copies:
-                buffer.copy_(copy)
+                # An expanded buffer cannot be written to, and so it cannot have changed either.
+                if all(stride or size <= 1 for stride, size in zip(buffer.stride(), buffer.shape, strict=True)):
+                    buffer.copy_(copy)
 
 
 def _copy_now(buffer: torch.Tensor) -> torch.Tensor:

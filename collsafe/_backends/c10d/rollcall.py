@@ -28,6 +28,7 @@ _COVERED = 0.7
 """A call that comes this long into a wait can prove something about it."""
 _ANSWER_WAIT = 0.75
 _INQUIRY_WAIT = 3.0
+_ANSWER_BYTES = 1 << 18
 _RETRY = 0.3
 _GROUP_TIMEOUT_SHARE = 0.75
 
@@ -81,7 +82,7 @@ class RollCaller:
 
     def _answer(self, index: int) -> None:
         answer = self._lookout.answer(index, self.gone())
-        self._store.set(self._keys.answer(self._team.rank), wire.encode(answer))
+        self._store.set(self._keys.answer(self._team.rank), wire.encode_with_pages(answer, _ANSWER_BYTES))
 
     def _state(self) -> tuple[object, ...]:
         meeting = self._team.member.meeting

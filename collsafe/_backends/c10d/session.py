@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import hashlib
 import multiprocessing.util
 import os
@@ -26,7 +27,7 @@ from . import connections, internals, release, tap
 from .access import StoreAccess
 from .flights import Flights
 from .monitor import FAREWELL_WAIT
-from .store import Patience, Store, Waker
+from .store import Patience, Store, StoreLost, Waker
 from .strand import Strand
 from .team import StoreTeam
 from .traffic import Traffic
@@ -64,8 +65,8 @@ class Session:
         self.world = weakref.ref(world)
         self.rank, self.size = world.rank(), world.size()
         self.host = socket.gethostname()
-        self._access = StoreAccess(self.rank)
-        self.store_host = self._access.host
+        self.access = StoreAccess(self.rank)
+        self.store_host = self.access.host
         self.lock = threading.RLock()
         self.teams: tuple[StoreTeam, ...] = ()
         self.strands: dict[int, Strand] = {}
@@ -106,14 +107,21 @@ class Session:
             if key not in self._by_key:
                 team = self._by_key[key] = StoreTeam(self, name, members, sole)
                 self.teams += (team,)
-                self._access.needed_without_host(self.store_host not in members)
+                self.access.needed_without_host(self.store_host not in members)
                 team.monitor.thread.start()
             return self._by_key[key]
 
     def _retire_destroyed(self) -> None:
         live = {group.group_name for group in internals.registered_groups()}
         dead = [team for key, team in self._by_key.items() if isinstance(key, str) and key not in live]
-        self.retire([team for team in dead if not team.member.depth])
+        dead = [team for team in dead if not team.member.depth and team.keys is not None]
+        self.retire(dead)
+        for team in dead:
+            with contextlib.suppress(StoreLost), self.access.brief_connection() as store:
+                assert team.keys is not None
+                if store.add(team.keys["retired"], 1) == len(team.ranks):
+                    answers = map(team.keys.answer, team.ranks)
+                    store.delete([*team.monitor.leftover_keys(), *answers, team.keys["retired"]])
 
     def retire(self, teams: Sequence[StoreTeam], farewell: Answer | None = None) -> None:
         with self.lock:
@@ -129,7 +137,7 @@ class Session:
                 team.close()
 
     def connect(self, waker: Waker, patience: Patience) -> Store:
-        return self._access.connect(waker, patience)
+        return self.access.connect(waker, patience)
 
     def strand(self) -> Strand:
         ident = threading.get_ident()
@@ -214,7 +222,7 @@ class Session:
             ending.teardown_over()
             farewell = self._farewell()
             self.retire(self.teams, farewell)
-            self._access.close(outlast_guests=not (farewell.causes or farewell.broken or self.damage))
+            self.access.close(outlast_guests=not (farewell.causes or farewell.broken or self.damage))
             self.flights = Flights()
             for strand in self.strands.values():
                 strand.waker.close()

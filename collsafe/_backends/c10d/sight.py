@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .team import StoreTeam
 
 _WAITS = frozenset({"wait", "wait_all", "wait_tensor"})
-_DEVICE_WAITS = frozenset({"item", "tolist", "cpu", "synchronize"})
+_DEVICE_WAITS = frozenset({"item", "tolist", "cpu", "synchronize", "_cuda_synchronize"})
 _OPS_IN_ANSWER = 64
 
 
@@ -76,6 +76,8 @@ class Lookout:
             wait = (state, strand.moves, strand.parked_at, ops, spot, team.member.meeting.released)
             if wait != self._wait:
                 self._wait, self._wait_began = wait, now
+                if state != "running":
+                    self._moved_at = now  # What it did before was no waiting.
             blocks = strand.blocks_of(team)
             ambient = team.session.ambient_timeout
             timeout = blocks[-1].timeout if blocks else ambient or math.inf
@@ -89,6 +91,7 @@ class Lookout:
             frame = frames.of_thread(strand.ident)
             positions = [(channel, team.ledger.position(channel, op)) for channel, op in sight.ops]
             known = tuple((channel, position) for channel, position in positions if position is not None)
+            provable = sight.state == "blocked" and not (strand.flight and strand.flight.bounded)
             elsewhere = strand.parked_at if strand.parked_at is not team else None
             return Answer(
                 call,
@@ -100,12 +103,12 @@ class Lookout:
                 elsewhere.name if elsewhere else "",
                 elsewhere.ranks if elsewhere else (),
                 # One operation that this team knows nothing of, and the wait may end for reasons of its own.
-                known if len(known) == len(positions) and sight.state == "blocked" else (),
+                known if len(known) == len(positions) and provable else (),
                 meeting.frozen and not meeting.released,
                 sight.idle,
                 sight.still,
                 team.ledger.pages(_OPS_IN_ANSWER),
-                tuple(sorted({group for group, _ in team.shared.copy()})),
+                team.shared_groups(),
                 describe(sight.ops[0][1].call) if sight.ops else "",
                 frames.site(frame),
                 "" if sight.state == "exit" else frames.stack(frame),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -14,7 +13,7 @@ import torch.distributed as dist
 from ..._protocol.messages import Fill, Plan
 from ..._protocol.ops import NEW_GROUP, Call, Spec
 from ..._protocol.wire import MalformedRecord
-from . import groups, internals
+from . import connections, groups, internals
 from .calls import KNOWN
 
 _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")
@@ -33,8 +32,8 @@ _IN_PLACE = {
 }
 
 
-def catch_up(plan: Plan, rank: int) -> None:
-    """Issue this rank's stand-ins, then prove that every group that the block used gives right answers again."""
+def catch_up(plan: Plan, rank: int) -> list[dist.Work]:
+    """Issue this rank's stand-ins. They are waited for only once all ranks have, so that no timeout is at stake."""
     works = []
     for fill in plan.fills:
         if rank in fill.behind:
@@ -43,12 +42,20 @@ def catch_up(plan: Plan, rank: int) -> None:
                 work.wait()  # Only orders the streams, so that the next stand-in can reuse the memory.
             elif work is not None:
                 works.append(work)
+    return works
+
+
+def confirm(plan: Plan, works: Sequence[dist.Work]) -> None:
+    """Wait for what is open, and prove that the groups that were filled give right answers again."""
     live = groups.by_name()
     probes = [_probe(live[c.group], device, messages) for c, device, messages in plan.probes if c.group in live]
     for work in works:
-        # It may fail as the real operation did, for example on a dtype. The probes tell whether that did harm.
-        with contextlib.suppress(RuntimeError):
+        try:
             work.wait()
+        except RuntimeError as error:
+            # It may fail as the real operation did, for example on a dtype. The probes tell whether that did harm.
+            if connections.transport_error(error):
+                raise
     for work, found, expected in probes:
         work.wait()
         if found.sum().item() != expected:

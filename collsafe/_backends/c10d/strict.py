@@ -6,7 +6,9 @@ and catch-up answers the one that was issued.
 
 from __future__ import annotations
 
+import contextlib
 import threading
+import time
 from typing import TYPE_CHECKING
 
 from ..._protocol import compare, wire
@@ -16,6 +18,10 @@ from .store import Store, StoreLost, Waker
 
 if TYPE_CHECKING:
     from .team import StoreTeam
+
+
+_WITHDRAWAL_WAIT = 0.5
+"""A claim is made before its operation is issued, and is withdrawn if torch refuses that."""
 
 
 class Strictness:
@@ -32,22 +38,34 @@ class Strictness:
         own = Intent(session.rank, session.host, op)
         position = team.ledger.next_position(channel)
         key = team.keys[f"strict/{channel.group}/{channel.backend}/{position}"]
+        deadline = time.monotonic() + _WITHDRAWAL_WAIT
         try:
-            with self._lock:
-                first = wire.decode(self._store().claim(key, wire.encode(own)), Intent)
-                if first.rank == own.rank:
-                    self._claimed.append((channel, position, key))
-                    return
+            while True:
+                with self._lock:
+                    first = wire.decode(self._store().claim(key, wire.encode(own)), Intent)
+                    if first.rank == own.rank:
+                        self._claimed.append((channel, position, key))
+                        return
+                cause = compare.find_mismatch(first, own)
+                if cause is None or time.monotonic() > deadline:
+                    break
+                time.sleep(_WITHDRAWAL_WAIT / 20)
         except (StoreLost, wire.MalformedRecord) as error:
             team.monitor.report_trouble(error)
             raise session.stop(team.strand, "") from None
-        cause = compare.find_mismatch(first, own)
         if cause is not None:
             with session.lock:
                 team.strand.causes += (cause,)
                 team.member.want_alarm(Alarm(team.member.depth))
                 team.monitor.wake()
                 raise team.strand.unwind()
+
+    def withdraw(self, channel: Channel) -> None:
+        """The operation that was checked last on ``channel`` was not issued after all."""
+        position = self._team.ledger.next_position(channel)
+        with self._lock, contextlib.suppress(StoreLost):
+            if self._claimed and self._claimed[-1][:2] == (channel, position):
+                self._store().delete([self._claimed.pop()[2]])
 
     def _store(self) -> Store:
         if self._connection is None:

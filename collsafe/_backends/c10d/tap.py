@@ -31,7 +31,7 @@ class Observer(Protocol):
 
     def issued(self, flight: Flight, work: dist.Work | None) -> None: ...
 
-    def waiting(self, work: dist.Work) -> Flight | None: ...
+    def waiting(self, work: dist.Work, bounded: bool) -> Flight | None: ...
 
     def waited(self, flight: Flight | None, error: BaseException | None) -> None:
         """May raise, so that the caller never sees filler."""
@@ -116,7 +116,7 @@ def wait(self: dist.Work, *args: Any, **kwargs: Any) -> bool:
     current = observer
     if current is None:
         return _plain_wait(self, *args, **kwargs)
-    flight = current.waiting(self)
+    flight = current.waiting(self, any(args) or any(kwargs.values()))
     try:
         result = _plain_wait(self, *args, **kwargs)
     except BaseException as error:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..._protocol import exceptions, report, wire
+from ..._protocol.exceptions import message_of
 from ..._protocol.ledger import Ledger
 from ..._protocol.member import Member
 from ..._protocol.messages import Alarm, Audit, Verdict
 from ..._protocol.ops import ANY_SOURCE
 from ..._protocol.tally import Standing, Tally
+from ..._protocol.text import first_line
 from ..._settings import log
 from .. import frames, interrupt
 from ..base import Block, Failed, Unwind, free_frames
@@ -20,6 +23,7 @@ from . import connections, recovery
 from .flights import Flight
 from .keys import Keys
 from .monitor import Monitor
+from .recovery import Doomed
 from .release import SavedBuffers
 from .store import TICK, Store, StoreLost
 from .strict import Strictness
@@ -30,10 +34,6 @@ if TYPE_CHECKING:
 
 
 _ANNOUNCE_WAIT = 3.0
-
-
-class Doomed(Exception):
-    """The job has ended while this rank waited."""
 
 
 class StoreTeam:
@@ -55,7 +55,11 @@ class StoreTeam:
         """Positions count from the first block, which all ranks enter at one point of the program."""
         self.group_ranks: dict[str, tuple[int, ...]] = {}
         self.shared: set[tuple[str, str]] = set()
-        """The groups and backends that other threads use."""
+        """The groups and backends that another thread was the last to use."""
+        self.sharers: dict[str, weakref.WeakSet[threading.Thread]] = {}
+        """By group: every other thread that has used it, and so may again."""
+        self.dead_link = ""
+        """A transport error that the user's code may have swallowed."""
         self.exposed = False
         """Filler is on its way to this rank."""
         self.saved = SavedBuffers()
@@ -71,6 +75,9 @@ class StoreTeam:
 
     def spans(self, ranks: tuple[int, ...]) -> bool:
         return self._rank_set.issuperset(ranks)
+
+    def shared_groups(self) -> tuple[str, ...]:
+        return tuple(name for name, threads in self.sharers.items() if any(each.is_alive() for each in threads))
 
     def record(self, flight: Flight) -> None:
         group, channel = flight.group, flight.channel
@@ -182,6 +189,10 @@ class StoreTeam:
             if " at " not in strand.place:
                 where = frames.site_of_error(error)
                 strand.place = f"{strand.place or 'stopped'}{' at ' + where if where else ''}"
+                hidden = error.__context__ if isinstance(error, Unwind) else None
+                if not (hidden is None or isinstance(hidden, Unwind) or connections.transport_error(hidden)):
+                    # Perhaps a failure on its way through a ``finally``, perhaps handled: it is shown, not listed.
+                    strand.place += f", while handling {type(hidden).__name__}: {first_line(message_of(hidden))}"
             strand.unwound = True
         elif broken := connections.transport_error(error):
             strand.broken = broken
@@ -214,7 +225,9 @@ class StoreTeam:
                 return None, lambda: self.ledger.settle(counts)
             self.monitor.wake()
             self.wait_until(lambda: bool(meeting.level or meeting.passed))
-        except (KeyboardInterrupt, SystemExit) as error:
+        except (Doomed, Unwind):
+            raise
+        except BaseException as error:  # From a signal handler.
             interrupted = error
         if interrupted is not None:
             return self._meet_interrupted(block, interrupted, lambda: self.ledger.settle(counts))
@@ -313,7 +326,7 @@ class StoreTeam:
         return self.strand.unwind()
 
     def _give_up(self, trouble: BaseException) -> None:
-        """A second Ctrl-C, or another exception from a signal handler, has broken off the protocol."""
+        """A second Ctrl-C has broken off the protocol."""
         causes = exceptions.causes_of(trouble, self.rank, self.session.host)
         problem = f"rank {self.rank} was interrupted while the ranks were agreeing"
         self.strand.told.set()
@@ -324,6 +337,8 @@ class StoreTeam:
 
     def end(self, verdict: Verdict, ident: int) -> bool:
         with self.session.lock:
+            if self.session.fatal:
+                return False  # Whom to interrupt was decided then.
             self.strand.must_hear = self.strand.ident == ident
             self.member.meeting.doom = self.member.meeting.doom or verdict
         self.monitor.wake()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from typing import TYPE_CHECKING
 
 import torch
@@ -41,6 +42,20 @@ class Traffic:
         if strict is not None and not channel.point_to_point and group.ranks and not session.aborted:
             strict.strictness.check(channel, op)
         flight = Flight(op, channel, group, [team.ledger for team in owners], tuple(addresses), internals.in_backward())
+        try:
+            self._admit(flight, owners)
+        except BaseException:
+            self._withdraw(flight)
+            raise
+        return flight
+
+    def _withdraw(self, flight: Flight) -> None:
+        for team in self._session.teams:
+            if team.strictness.has_keys and team.ledger in flight.ledgers:
+                team.strictness.withdraw(flight.channel)
+
+    def _admit(self, flight: Flight, owners: list[StoreTeam]) -> None:
+        session, op, call, ident = self._session, flight.op, flight.op.call, threading.get_ident()
         with session.lock:
             for team in owners:
                 if session.aborted or (team.member.meeting.frozen and team.filler != ident):
@@ -52,7 +67,6 @@ class Traffic:
             session.flights.issuing.add(flight)
             if call.kind in BLOCKING:
                 self._begin_wait(flight)
-        return flight
 
     def refused(self, flight: Flight, error: BaseException) -> None:
         with self._session.lock:
@@ -60,6 +74,7 @@ class Traffic:
             if not connections.transport_error(error):
                 for ledger in flight.ledgers:
                     ledger.retract(flight.channel, flight.op)
+        self._withdraw(flight)
         self.waited(flight, error)
 
     def issued(self, flight: Flight, work: dist.Work | None) -> None:
@@ -68,11 +83,12 @@ class Traffic:
         if flight.op.awaited:
             self.waited(flight, None)
 
-    def waiting(self, work: dist.Work) -> Flight | None:
+    def waiting(self, work: dist.Work, bounded: bool) -> Flight | None:
         with self._session.lock:
             flight = self._session.flights.find(work)
             self._stop_if_exposed(flight, or_unwound=True)
             if flight is not None:
+                flight.bounded = bounded
                 self._begin_wait(flight)
         return flight
 
@@ -92,6 +108,9 @@ class Traffic:
                 flight.op.awaited = False
                 if error is None:
                     session.flights.land(flight)
+                for team in session.teams:
+                    if error is not None and team.ledger in flight.ledgers:
+                        team.dead_link = team.dead_link or connections.transport_error(error)
             if error is None or isinstance(error, Exception):  # Ctrl-C is news, and must not be covered up.
                 self._stop_if_exposed(flight)
 
@@ -119,7 +138,9 @@ def _owns(team: StoreTeam, group: Group, backend: str, ident: int) -> bool:
     if type(threading.current_thread()).__name__ == "_DummyThread":
         # Started outside Python: autograd's workers, or Gloo's running a future's callback.
         return lane not in team.shared
-    team.shared.add(lane)
+    with team.session.lock:
+        team.shared.add(lane)
+        team.sharers.setdefault(group.name, weakref.WeakSet()).add(threading.current_thread())
     # On a group with two backends, one of them is there to be used in the background.
     return group.name == team.sole_backend_group
 
