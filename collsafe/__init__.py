@@ -2,6 +2,7 @@
 
 from .blocks import Step, agree_raise, agreed
 from .errors import DivergenceError, Failure, RankError, RankLostError, StallError
+from .integrations import guard
 from .watchdog import Watchdog
 
 __all__ = [
@@ -14,4 +15,5 @@ __all__ = [
     "Watchdog",
     "agree_raise",
     "agreed",
+    "guard",
 ]

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import copy
 import functools
+import importlib
 import inspect
 import sys
+import threading
 from collections.abc import Callable
 from datetime import timedelta
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from . import _hooks, _settings, _targets
 from ._backends import frames
-from ._backends.base import Block, Team
+from ._backends.base import Block, Failed, Team
+from ._backends.interrupt import interrupt
 from ._protocol import exceptions
 from ._protocol.text import clip
+from ._protocol.verdict import lineage
+from ._skips import Kinds, Skips
+from ._targets.step import BACKWARD, Part, StepState, TargetState
 from .errors import RankError
 
 _P = ParamSpec("_P")
@@ -29,14 +35,16 @@ class Step:
     Attributes:
         skipped: Whether the step failed and the failure was skipped.
         error: The failure, the same on every rank, or None.
+        gradients_dropped: Whether the failure cost all gradients, those of earlier micro-batches included.
     """
 
     def __init__(self) -> None:
         self.skipped = False
         self.error: RankError | None = None
+        self.gradients_dropped = False
 
     def __repr__(self) -> str:
-        return f"Step(skipped={self.skipped}, error={self.error!r})"
+        return f"Step(skipped={self.skipped}, gradients_dropped={self.gradients_dropped}, error={self.error!r})"
 
 
 class _Agreement(Generic[_Yield]):
@@ -51,31 +59,48 @@ class _Agreement(Generic[_Yield]):
         self._name = clip(name or "", 200)
         self._timeout = None if timeout is None else _settings.seconds(timeout)
         self._strict = strict
-        self._open: list[tuple[Team, Block]] = []
+        self._open: list[tuple[Team, Block, _Yield]] = []
+        self._owed: list[BaseException] = []
 
-    def _yields(self) -> _Yield:
+    def _begin(self, team: Team, block: Block, parts: list[Part]) -> _Yield:
         raise NotImplementedError
+
+    def _end(self, block: Block, failed: bool) -> None:
+        pass
+
+    def _absorbs(self, team: Team, block: Block, value: _Yield, failed: Failed | None, error: object) -> bool:
+        return False
 
     def __enter__(self) -> _Yield:
         _hooks.arm_from_environment()
-        team, state = _targets.resolve(self._target)
+        team, parts = _targets.resolve(self._target)
         timeout = self._timeout or _settings.default_timeout()
         strict = self._strict or _settings.strict_by_default()
-        block = Block(self._name, timeout, strict, state, frames.site(sys._getframe(1)))
-        team.enter(block)
-        self._open.append((team, block))
+        block = Block(self._name, timeout, strict, TargetState(parts), frames.site(sys._getframe(1)))
+        value = self._begin(team, block, parts)
+        try:
+            team.enter(block)
+        except BaseException:
+            self._end(block, False)
+            raise
+        self._open.append((team, block, value))
         try:
             for listener in _hooks.listeners:
                 listener("enter", self._name)
         except BaseException as error:
-            self.__exit__(type(error), error, None)
-            raise
-        return self._yields()
+            if not block.is_expected(lineage(type(error))):
+                self.__exit__(type(error), error, None)
+                raise
+            # Only an exception from the body can be skipped, so this injected one waits for the body's first call.
+            owed = self._owed = [error]
+            interrupt(threading.get_ident(), lambda: bool(owed), owed.pop)
+        return value
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None
     ) -> bool | None:
-        team, block = self._open.pop()
+        error = self._owed.pop() if self._owed else error
+        team, block, value = self._open.pop()
         if isinstance(error, GeneratorExit):
             error = None  # A generator that is closed leaves its block as ``break`` would.
         elif error is None:
@@ -84,13 +109,21 @@ class _Agreement(Generic[_Yield]):
                     listener("exit", self._name)
             except BaseException as injected:
                 error = injected
-        failed = team.leave(block, error)
-        if failed is None:
-            return None
+        passed = False
         try:
-            raise exceptions.build(failed.verdict) from failed.original
+            failed = team.leave(block, error)
+            passed = failed is None
         finally:
-            del failed, error  # This frame is in the traceback, so they would form a cycle with the exception.
+            self._end(block, not passed)
+        error = None if failed is None else exceptions.for_rank(failed.verdict, failed.original)
+        try:
+            if self._absorbs(team, block, value, failed, error):
+                return True
+            if error is not None:
+                raise error
+            return None
+        finally:
+            del failed, error, value  # This frame is in the traceback, so they would form a cycle with the exception.
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
         lazy = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
@@ -119,7 +152,7 @@ class agree_raise(_Agreement[None]):
 
     Args:
         target: The ranks that take part: None for all, or a ProcessGroup, DeviceMesh, module, list of modules and
-            optimizers, Accelerator or PartialState.
+            optimizers, Accelerator, PartialState or DeepSpeedEngine.
         name: Shown in errors. Ranks that leave blocks of different names have diverged.
         timeout: How long to wait while no rank makes progress. The default is ``COLLSAFE_TIMEOUT``, else 30 minutes.
         strict: Compare each collective with that of the other ranks before it is issued.
@@ -135,12 +168,23 @@ class agree_raise(_Agreement[None]):
     ) -> None:
         super().__init__(target, name, timeout, strict)
 
-    def _yields(self) -> None:
+    def _begin(self, team: Team, block: Block, parts: list[Part]) -> None:
         return None
 
 
 class agreed(_Agreement[Step]):
-    """``agree_raise`` for a training step. It yields a ``Step``."""
+    """``agree_raise`` for a training step. It yields a ``Step``.
+
+    No rank starts to update the target's parameters until all have come that far. After a failure the target's
+    half-done step is discarded on every rank, whether the error is skipped or caught, so training can go on as if
+    it had never seen the batch. Where that cannot be done exactly, the error is not ``recoverable``.
+
+    Args:
+        target, name, timeout, strict: As for ``agree_raise``. The target also says what is discarded.
+        skip: Exception classes. If every failure is one of them, and came before the update, nothing is raised and
+            ``step.skipped`` is set.
+        max_skips: How many steps in a row may be skipped. The next failure is raised.
+    """
 
     def __init__(
         self,
@@ -149,8 +193,51 @@ class agreed(_Agreement[Step]):
         name: str | None = None,
         timeout: float | timedelta | None = None,
         strict: bool = False,
+        skip: Kinds = (),
+        max_skips: int = 10,
     ) -> None:
         super().__init__(target, name, timeout, strict)
+        self._skips = Skips(skip, max_skips)
+        self._drops_window = False
 
-    def _yields(self) -> Step:
+    def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
+        if self._skips.kinds:
+            raise TypeError(
+                "A decorator cannot skip, since a skipped call would have nothing to return. "
+                "Write: with collsafe.agreed(target, skip=...) as step: ..."
+            )
+        return super().__call__(function)
+
+    def _begin(self, team: Team, block: Block, parts: list[Part]) -> Step:
+        block.frees_frames, block.is_expected = True, self._skips.covers
+        if parts:
+            block.state = StepState(parts, team, block.timeout, self._drops_window)
+            _progress().open_step(block.state)
         return Step()
+
+    def _end(self, block: Block, failed: bool) -> None:
+        if isinstance(block.state, StepState):
+            _progress().close_step(block.state, failed)
+
+    def _absorbs(self, team: Team, block: Block, value: Step, failed: Failed | None, error: object) -> bool:
+        has_model = isinstance(block.state, StepState)
+        first = self._target[0] if isinstance(self._target, list | tuple) else self._target
+        owner = first if has_model else team
+        if failed is None:
+            self._skips.passed(owner, block.name)
+        if failed is None or not isinstance(error, RankError):
+            return False
+        value.error = error
+        value.gradients_dropped = has_model and error.recoverable and BACKWARD in failed.verdict.facts
+        note = "" if has_model else " (the target has no model, so no gradient was discarded)"
+        logs = team.rank == team.ranks[0]
+        value.skipped = self._skips.skips(owner, block.name, failed.verdict, error, note if logs else None)
+        if value.skipped and failed.original is not None:
+            # The step outlives the block, and must not keep the caller's frame alive. The text is in the failures.
+            BaseException.with_traceback(failed.original, None)
+        return value.skipped
+
+
+def _progress() -> ModuleType:
+    """It needs torch, which a block with no target does not."""
+    return importlib.import_module("._targets.progress", __package__)

@@ -1,4 +1,4 @@
-"""The same loop with collsafe: every rank raises the real error.
+"""The same loop with collsafe: an OOM skips the batch on every rank, and any other error is raised on every rank.
 
 collsafe drill -n 2 examples/guarded.py
 """
@@ -18,7 +18,7 @@ model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(8, 32), nn.B
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
 
 for x, y in loader:
-    with collsafe.agreed(model, name="step"):
+    with collsafe.agreed(model, name="step", skip=torch.OutOfMemoryError):
         loss = nn.functional.mse_loss(model(x), y)
         loss.backward()
         optimizer.step()

@@ -33,6 +33,14 @@ def test_a_healthy_step():
     assert (step.skipped, step.error) == (False, None)
 
 
+def test_a_skipped_step():
+    model = torch.nn.Linear(1, 1)
+    with collsafe.agreed(model, skip=ValueError) as step:
+        model(torch.ones(1)).backward()
+        raise ValueError
+    assert (step.skipped, step.gradients_dropped, step.error.ranks, model.weight.grad) == (True, True, [0], None)
+
+
 @pytest.mark.parametrize(("make", "base", "text"), AWKWARD)
 def test_awkward_exceptions(make, base, text):
     with pytest.raises(base) as info, collsafe.agree_raise():
@@ -83,6 +91,11 @@ def test_a_decorated_function_may_call_itself():
         (lambda: collsafe.agree_raise([torch.nn.ReLU(), 1]).__enter__(), TypeError, "list of modules"),
         (lambda: collsafe.agree_raise(lambda: None), TypeError, "needs parentheses"),
         (lambda: collsafe.agree_raise()(lambda: (yield)), TypeError, "Put a with statement inside"),
+        (lambda: collsafe.agreed(skip=ValueError)(print), TypeError, "A decorator cannot skip"),
+        (lambda: collsafe.agreed(skip=KeyboardInterrupt), TypeError, "subclasses of Exception"),
+        (lambda: collsafe.agreed(skip="oom"), TypeError, "subclasses of Exception"),
+        (lambda: collsafe.agreed(max_skips=-1), ValueError, "max_skips must be"),
+        (lambda: collsafe.guard(torch.nn.ReLU()), TypeError, "guard takes a DeepSpeedEngine"),
         (lambda: collsafe.agree_raise(name=1), TypeError, "name must be a string"),
         (lambda: collsafe.agree_raise(timeout="5"), TypeError, "seconds or a timedelta"),
         (lambda: collsafe.agree_raise(timeout=0), ValueError, "more than 0"),

@@ -75,3 +75,9 @@ def test_the_store_clients_agree_with_torchs(connection):
     assert server.check(["late"])
     assert client.delete(["key", "absent"]) == [True, False]
     assert client.wait("late", 100)
+
+
+def test_backward_goes_through_the_function_that_is_wrapped():
+    assert "_engine_run_backward" in inspect.unwrap(torch.autograd.backward).__code__.co_names
+    first = torch.autograd._get_sequence_nr()
+    assert (torch.ones(1, requires_grad=True) * 2).grad_fn._sequence_nr() == first

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -47,6 +47,8 @@ class Block:
     site: str
     frees_frames: bool = False
     """Whether a failure's traceback gives up its local variables."""
+    is_expected: Callable[[Iterable[str]], bool] = lambda lineage: False
+    """Whether a failure of these classes will be skipped, and logged as that."""
     start: int = 0
     """Set by the backend: the order of the first operation that could be the block's own."""
 
@@ -61,6 +63,7 @@ class Team(Protocol):
     """The ranks that a block spans."""
 
     rank: int
+    ranks: tuple[int, ...]
 
     def enter(self, block: Block) -> None:
         """Does not wait for peers. Raises only if the job cannot go on."""

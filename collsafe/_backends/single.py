@@ -12,6 +12,7 @@ from .base import Block, Failed, free_frames
 class SingleTeam:
     def __init__(self, rank: int = 0) -> None:
         self.rank = rank
+        self.ranks: tuple[int, ...] = (rank,)
         self._damage: Verdict | None = None
 
     def enter(self, block: Block) -> None:

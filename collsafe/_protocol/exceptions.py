@@ -195,3 +195,19 @@ def build(verdict: Verdict, *, exits: bool = True) -> BaseException:
         error = _rank_error(kind, verdict, text)
     _namespace(error)[_VERDICT] = verdict
     return error
+
+
+def for_rank(verdict: Verdict, original: BaseException | None) -> BaseException:
+    """What one rank raises, given what it raised itself."""
+    error = build(verdict)
+    # Where all ranks raised the very same exit, a subclass such as Lightning's for SIGTERM can stay what it is.
+    unanimous = len({(cause.lineage, dict(cause.attributes).get("code")) for cause in verdict.causes}) == 1
+    if (
+        original is not None
+        and not isinstance(error, Exception)
+        and unanimous
+        and not (verdict.places or verdict.problem)
+    ):
+        return original
+    BaseException.__setattr__(error, "__cause__", original)  # Which also hides the unwinding that led here.
+    return error

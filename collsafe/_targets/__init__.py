@@ -9,33 +9,35 @@ import inspect
 import os
 import sys
 
-from .._backends.base import Team, TrainingState
+from .._backends.base import Team
 from .._backends.single import SingleTeam
+from .step import Part
 
 _alone = SingleTeam()
-_NO_STATE = TrainingState()
 _SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _ACCEPTED = (
     "None, a ProcessGroup, a DeviceMesh, a module (plain, DDP or FSDP), a list of modules and optimizers, "
-    "an Accelerator or a PartialState"
+    "an Accelerator, a PartialState or a DeepSpeedEngine"
 )
 
 
-def resolve(target: object) -> tuple[Team, TrainingState]:
+def resolve(target: object) -> tuple[Team, list[Part]]:
     if "torch" not in sys.modules:
         if target is not None:
             raise refusal(target)
-        return on_its_own(), _NO_STATE
+        return on_its_own(), []
     from . import accelerate, groups, modules
 
-    if target is None:
-        return groups.team_of(None), _NO_STATE
-    if groups.is_group(target):
-        return groups.team_of(target), _NO_STATE
-    found = modules.resolve(target) or accelerate.resolve(target)
-    if found is None:
+    if target is None or groups.is_group(target):
+        return groups.team_of(target), []
+    members = target if isinstance(target, list | tuple) else [target]
+    parts = modules.parts_of(members)
+    if parts:
+        return groups.team_of(modules.span_of(members)), parts
+    parts = accelerate.parts_of(target)
+    if parts is None:
         raise refusal(target)
-    return found
+    return groups.team_of(None), parts
 
 
 def team_if_any(target: object) -> Team:

@@ -2,52 +2,126 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from .._backends.base import Team, TrainingState
-from . import groups
+from . import ddp, deepspeed, fsdp, groups
+from .scaler import ScalerPart
+from .step import BACKWARD, Part, values_of
 
 _spans: weakref.WeakKeyDictionary[nn.Module, tuple[type, list[Any]]] = weakref.WeakKeyDictionary()
+_optimized: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
 
-class ModuleState(TrainingState):
-    def __init__(self, modules: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        self.modules = modules
-        self.optimizers = optimizers
+def _local(tensors: Iterable[object]) -> Iterator[torch.Tensor]:
+    return (getattr(each, "_local_tensor", each) for each in list(tensors) if isinstance(each, torch.Tensor))
 
-    def buffers(self) -> Iterator[torch.Tensor]:
-        for module in self.modules:
-            yield from module.buffers()
+
+def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class OptimizerPart(Part):
+    def __init__(self, optimizer: Any) -> None:
+        # Accelerate's and Lightning's wrappers pass the step on, and only the inner one runs the hooks.
+        self._chain = [optimizer]
+        while isinstance(getattr(self._chain[-1], "optimizer", None), torch.optim.Optimizer):
+            self._chain.append(self._chain[-1].optimizer)
 
     def weights(self) -> Iterator[torch.Tensor]:
-        held: list[object] = [parameter for module in self.modules for parameter in module.parameters()]
-        for optimizer in self.optimizers:
-            held += [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            held += [value for state in list(optimizer.state.values()) for value in list(state.values())]
-        for tensor in held:
-            if isinstance(tensor, torch.Tensor):
-                yield getattr(tensor, "_local_tensor", tensor)
+        optimizer = self._chain[-1]
+        states = [value for state in list(optimizer.state.values()) for value in list(state.values())]
+        return _local([*_parameters_of(optimizer), *states])
+
+    def is_updated_by(self, updater: object) -> bool:
+        return any(updater is optimizer for optimizer in self._chain)
+
+    def discard(self, facts: Collection[str]) -> None:
+        if BACKWARD in facts:
+            for parameter in _parameters_of(self._chain[-1]):
+                parameter.grad = None
 
 
-def resolve(target: object) -> tuple[Team, TrainingState] | None:
-    parts = list(target) if isinstance(target, list | tuple) else [target]
-    modules = [part for part in parts if isinstance(part, nn.Module)]
-    optimizers = [part for part in parts if isinstance(part, torch.optim.Optimizer)]
-    if not parts or len(modules) + len(optimizers) < len(parts):
+class ModulePart(Part):
+    def __init__(self, module: nn.Module, key: str) -> None:
+        """``key`` tells its facts from those of the target's other modules."""
+        self._module, self._key = module, key
+        self._wrappers: list[Any] = []
+
+    def buffers(self) -> Iterator[torch.Tensor]:
+        return self._module.buffers()
+
+    def weights(self) -> Iterator[torch.Tensor]:
+        return _local(self._module.parameters())
+
+    def is_updated_by(self, updater: object) -> bool:
+        known = _optimized.setdefault(self._module, weakref.WeakSet())
+        if isinstance(updater, torch.optim.Optimizer) and updater not in known:
+            own = set(map(id, self._module.parameters()))
+            if not own.isdisjoint(map(id, _parameters_of(updater))):
+                known.add(updater)
+        return updater in known
+
+    def _sharded(self) -> list[nn.Module]:
+        return [module for module in self._module.modules() if fsdp.is_sharded(module)]
+
+    def facts(self) -> Iterator[str]:
+        self._wrappers = [each for each in self._module.modules() if isinstance(each, DistributedDataParallel)]
+        if not self._wrappers and not self._sharded() and dist.is_available() and dist.is_initialized():
+            self._wrappers = ddp.wrappers_of(self._module)
+        yield f"{self._key}.wrappers={len(self._wrappers)}"
+        for index, wrapper in enumerate(self._wrappers):
+            yield from ddp.facts(wrapper, f"{self._key}.{index}")
+
+    def obstacle(self, facts: Collection[str]) -> str:
+        if len(values_of(facts, f"{self._key}.wrappers=")) > 1:
+            return "the target is wrapped in DDP on some ranks and not on others"
+        found = [*(ddp.obstacle(wrapper, facts) for wrapper in self._wrappers), *map(fsdp.obstacle, self._sharded())]
+        return next(filter(None, found), "")
+
+    def discard(self, facts: Collection[str]) -> None:
+        fsdp.discard(self._sharded(), facts)
+        if BACKWARD in facts:
+            for module in (self._module, *self._wrappers):
+                module.zero_grad(set_to_none=True)
+        for index, wrapper in enumerate(self._wrappers):
+            ddp.discard(wrapper, f"{self._key}.{index}", facts)
+
+
+def parts_of(members: Iterable[object]) -> list[Part] | None:
+    """None if one of ``members`` is nothing that belongs in a target."""
+    parts: list[Part] = []
+    for index, member in enumerate(members):
+        if deepspeed.is_engine(member):
+            parts.append(deepspeed.EnginePart(member))
+        elif isinstance(member, nn.Module):
+            parts.append(ModulePart(member, f"module{index}"))
+        elif isinstance(member, torch.optim.Optimizer):
+            parts.append(OptimizerPart(member))
+        elif isinstance(member, torch.amp.GradScaler):
+            parts.append(ScalerPart(member))
+        else:
+            return None
+    return parts
+
+
+def span_of(members: Iterable[object]) -> object:
+    """The group or mesh that the members' own collectives run on, or None for the world."""
+    modules = [member for member in members if isinstance(member, nn.Module)]
+    if any(map(deepspeed.is_engine, modules)):
         return None
     spans = [span for module in modules for span in _spans_of(module)]
-    span = spans[0] if len(spans) == 1 else groups.widest(spans)
-    return groups.team_of(span), ModuleState(modules, optimizers)
+    return spans[0] if len(spans) == 1 else groups.widest(spans)
 
 
 def _spans_of(module: nn.Module) -> list[Any]:
-    """The groups and meshes that a module's own collectives run on. Sharding changes its class, and so the answer."""
+    """Sharding a module changes its class, and with it the answer."""
     kind, found = _spans.get(module, (None, []))
     if kind is not type(module):
         found = list({id(span): span for span in _find_spans(module)}.values())
@@ -56,22 +130,11 @@ def _spans_of(module: nn.Module) -> list[Any]:
 
 
 def _find_spans(root: nn.Module) -> Iterator[object]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
     for module in root.modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel):
+        if isinstance(module, DistributedDataParallel):
             yield module.process_group
-        elif fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel):
-            yield from filter(None, [module.process_group, getattr(module, "_inter_node_pg", None)])
-        elif fsdp is not None and isinstance(module, fsdp.FSDPModule):
-            # Not from its parameters, which are plain tensors for as long as they are gathered.
-            yield from (group.mesh_info.mesh for group in fsdp_parameter_groups(module))
+        elif fsdp.is_sharded(module):
+            yield from fsdp.spans(module)
     for parameter in root.parameters():
         if hasattr(parameter, "device_mesh"):
             yield parameter.device_mesh
-
-
-def fsdp_parameter_groups(module: Any) -> list[Any]:
-    state = module._get_fsdp_state()
-    if hasattr(state, "_fsdp_param_groups"):
-        return list(state._fsdp_param_groups)
-    return list(filter(None, [state._fsdp_param_group]))

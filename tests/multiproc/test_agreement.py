@@ -62,7 +62,7 @@ def train(wrap, guarded, steps=3):
     try:
         for step in range(steps):
             if guarded:
-                with collsafe.agreed(model):
+                with collsafe.agree_raise(model):
                     model(batch(step)).sum().backward()
                     finished.append(step)
             else:

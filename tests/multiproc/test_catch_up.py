@@ -277,7 +277,7 @@ def test_a_comm_hook_that_issues_from_callbacks(rank):
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.1)
     model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     for step in range(5):
-        with fails(ranks=[1]) if step == 4 else contextlib.nullcontext(), collsafe.agreed(model):
+        with fails(ranks=[1]) if step == 4 else contextlib.nullcontext(), collsafe.agree_raise(model):
             if step == 4:
                 announce_issues()
             if step == 4 and rank == 1:

@@ -41,7 +41,9 @@ def test_it_finds_the_hangs(script, site, drill):
 def test_it_finds_none_in_the_guarded_script(drill):
     status, out, _ = drill("--json", "--faults=oom,kill", EXAMPLES / "guarded.py")
     cases = json.loads(out)["cases"]
-    assert (status, {case["result"] for case in cases}) == (0, {"all raised"})
+    assert (status, {case["result"] for case in cases}) == (0, {"all raised", "skipped and went on"})
+    in_backward = {(case["fault"], case["result"]) for case in cases if case["site"] == "backward"}
+    assert in_backward == {("oom", "skipped and went on"), ("kill", "all raised")}
     kinds = {case["site"].partition(":")[0] for case in cases}
     assert kinds >= {"data", "enter", "exit", "forward", "backward", "optimizer", "module", "after_collective"}
     assert {case["spec"].partition("rank=")[2][0] for case in cases} == {"0", "1"}

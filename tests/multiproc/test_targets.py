@@ -54,7 +54,7 @@ HALF = [half, lambda: grid()["inner"], lambda: ddp(process_group=half()), gather
 @pytest.mark.parametrize(("make", "spanned"), [(m, range(4)) for m in WORLD] + [(m, [2, 3]) for m in HALF])
 def test_a_failure_reaches_the_ranks_of_the_target(make, spanned, rank):
     target = make()
-    with fails(ranks=[3]) if rank in spanned else contextlib.nullcontext(), collsafe.agreed(target):
+    with fails(ranks=[3]) if rank in spanned else contextlib.nullcontext(), collsafe.agree_raise(target):
         if rank == 3:
             raise ValueError
     check_groups()

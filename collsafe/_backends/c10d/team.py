@@ -200,7 +200,7 @@ class StoreTeam:
             causes = exceptions.causes_of(error, self.rank, self.session.host)
             strand.causes += causes
             strand.original = error
-            if exceptions.verdict_of(error) is None:
+            if exceptions.verdict_of(error) is None and not block.is_expected(causes[0].lineage):
                 # At once, so that it is on record even if the ranks never manage to meet.
                 log.warning("collsafe: %s", report.headline(Verdict(causes, block.name)))
         free_frames(block, error)

@@ -1,0 +1,61 @@
+"""Fully sharded modules. Zeroing the gradients is not enough here: it gives wrong weights and no error."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import nn
+
+from .step import BACKWARD
+
+
+def _kinds() -> tuple[Any, Any]:
+    """FSDP2's class and FSDP1's, if the program has imported them."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return ((), ()) if fsdp is None else (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return isinstance(module, _kinds())
+
+
+def _parameter_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return list(filter(None, [state._fsdp_param_group]))
+
+
+def spans(module: Any) -> Iterator[object]:
+    if isinstance(module, _kinds()[0]):
+        # Not from its parameters, which are plain tensors for as long as they are gathered.
+        yield from (group.mesh_info.mesh for group in _parameter_groups(module))
+    else:
+        yield from filter(None, [module.process_group, getattr(module, "_inter_node_pg", None)])
+
+
+def obstacle(module: nn.Module) -> str:
+    if isinstance(module, _kinds()[1]):
+        return "FullyShardedDataParallel cannot be put back after a failure. fully_shard can"
+    if not hasattr(module, "reset_iter_state"):
+        return "this version of torch cannot put FSDP back after a failure: it has no reset_iter_state()"
+    return ""
+
+
+def discard(modules: list[Any], facts: Collection[str]) -> None:
+    groups = [group for module in modules for group in _parameter_groups(module)]
+    partial_sums = [group._partial_reduce_output for group in groups]
+    for module in modules:
+        if module._get_fsdp_state()._is_root:  # None on a rank that has never begun a forward pass.
+            module.reset_iter_state()
+    for group, partial_sum in zip(groups, partial_sums, strict=True):
+        if BACKWARD not in facts:
+            group._partial_reduce_output = partial_sum
+            continue
+        for parameter in group.fsdp_params:
+            # Gradients that have not been reduced yet are on the gathered parameters, which the reset leaves alone.
+            parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None

@@ -1,0 +1,47 @@
+"""``guard``: one line for a framework's own training loop."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from datetime import timedelta
+from typing import TypeVar
+
+from .._skips import Kinds
+from ._options import Options
+
+_T = TypeVar("_T")
+_KINDS = (
+    ("deepspeed", "DeepSpeedEngine", "_deepspeed"),
+    ("transformers.trainer", "Trainer", "_transformers"),
+    ("lightning.pytorch", "Trainer", "_lightning"),
+    ("pytorch_lightning", "Trainer", "_lightning"),
+)
+
+
+def guard(
+    obj: _T,
+    *,
+    name: str | None = None,
+    timeout: float | timedelta | None = None,
+    strict: bool = False,
+    skip: Kinds = (),
+    max_skips: int = 10,
+) -> _T:
+    """Put a framework's training steps inside ``agreed`` blocks, and return ``obj``.
+
+    Call it on every rank. Guarding an object again only replaces the options.
+
+    Args:
+        obj: A ``DeepSpeedEngine``, a ``transformers.Trainer`` (TRL's among them), or a Lightning ``Trainer``.
+        name, timeout, strict, skip, max_skips: As for ``agreed``.
+    """
+    options = Options(name or "step", timeout, strict, skip, max_skips)
+    for module, kind, integration in _KINDS:
+        if isinstance(obj, getattr(sys.modules.get(module), kind, ())):
+            importlib.import_module(f"{__name__}.{integration}").guard(obj, options)
+            return obj
+    raise TypeError(
+        f"guard takes a DeepSpeedEngine, a transformers.Trainer or a Lightning Trainer, not {type(obj).__name__}. "
+        "For a loop of your own, write: with collsafe.agreed(model): ..."
+    )

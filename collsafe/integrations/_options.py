@@ -1,0 +1,58 @@
+"""What the integrations share: their options, and wrapping an object's methods."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from .._skips import Kinds, Skips
+from ..blocks import agree_raise, agreed
+
+
+@dataclass
+class Options:
+    name: str
+    timeout: float | timedelta | None
+    strict: bool
+    skip: Kinds
+    max_skips: int
+
+    def __post_init__(self) -> None:
+        self.skip = Skips(self.skip, self.max_skips).kinds
+        self.step(None)  # So that a bad option is refused now, and not in the midst of training.
+
+    def step(self, target: object, name: str = "") -> agreed:
+        """The frameworks fix their accumulation windows by batch number, so a failure always costs the window."""
+        limits = {"timeout": self.timeout, "strict": self.strict, "skip": self.skip, "max_skips": self.max_skips}
+        block = agreed(target, name=name or self.name, **limits)  # type: ignore[arg-type]
+        block._drops_window = True
+        return block
+
+    def run(self, target: object, name: str) -> agreed:
+        return agreed(target, name=name, timeout=self.timeout, strict=self.strict)
+
+    def section(self, target: object, name: str) -> agree_raise:
+        return agree_raise(target, name=name, timeout=self.timeout, strict=self.strict)
+
+
+def require(obj: object, names: Iterable[str], package: str, version: str, tested: str) -> None:
+    for name in names:
+        if not hasattr(obj, name):
+            raise RuntimeError(
+                f"collsafe cannot guard {package} {version}: its {type(obj).__name__} has no {name}. "
+                f"Use {package} {tested}, or write the loop with collsafe.agreed."
+            )
+
+
+def wrap(obj: object, name: str, around: Callable[..., Any]) -> None:
+    """Have ``around(plain, *args, **kwargs)`` stand for one object's method. A subclass's override ends up inside."""
+    plain = getattr(obj, name)
+
+    @functools.wraps(plain)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(plain, *args, **kwargs)
+
+    setattr(obj, name, wrapper)

@@ -1,0 +1,32 @@
+"""DeepSpeed ZeRO 3, with a train step that reduces its own metrics. An OOM on any rank skips the batch on all.
+
+COLLSAFE_INJECT=oom@backward:step=3 deepspeed --num_accelerators 2 examples/with_deepspeed.py
+"""
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import collsafe
+
+if not torch.cuda.is_available():
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Saves compiling an op that is not used here.
+deepspeed.init_distributed("nccl" if torch.cuda.is_available() else "gloo", auto_mpi_discovery=False)
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1))
+config = {"train_micro_batch_size_per_gpu": 16, "zero_optimization": {"stage": 3}}
+engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.Adam(model.parameters(), lr=0.01), config=config)
+
+torch.manual_seed(1 + dist.get_rank())
+skipped = 0
+for x in torch.randn(16, 16, 8, device=engine.device):
+    with collsafe.agreed(engine, skip=torch.OutOfMemoryError) as step:
+        loss = nn.functional.mse_loss(engine(x), x.sum(1, keepdim=True))
+        engine.backward(loss)
+        engine.step()
+        dist.all_reduce(total := loss.detach().clone())
+    skipped += step.skipped
+
+if dist.get_rank() == 0:
+    print(f"finished on {engine.world_size} ranks, {skipped} skipped, loss {total / engine.world_size:.2f}")

@@ -1,0 +1,50 @@
+"""Every Python example in the docs runs."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import collsafe
+
+from .support import batch, ddp, run, write_script
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(chosen):
+    found = [(page, code) for page in PAGES for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text())]
+    return [pytest.param(code, id=page.stem) for page, code in found if chosen(code)]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("code", examples(lambda code: "launch(" not in code and "pytest" not in code))
+def test_on_two_ranks(code, shared_tmp_path, monkeypatch):
+    monkeypatch.chdir(shared_tmp_path)
+    model = ddp()
+    given = {"collsafe": collsafe, "torch": torch, "dist": dist, "Path": Path, "model": model}
+    given |= {"optimizer": torch.optim.SGD(model.parameters(), 0.1), "loss_fn": torch.nn.MSELoss()}
+    exec(code, given | {"loader": [(batch(number), torch.zeros(6, 1)) for number in range(3)]})
+    with collsafe.agree_raise():
+        assert dist.get_world_size() == 2
+
+
+@pytest.mark.parametrize("code", examples(lambda code: "launch(" in code))
+def test_as_a_script(code, tmp_path):
+    result = run(write_script(tmp_path, code))
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("code", examples(lambda code: "pytest" in code))
+def test_under_pytest(code, pytester):
+    pytester.makepyfile(code)
+    pytester.runpytest_subprocess().assert_outcomes(passed=3)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target

@@ -1,0 +1,38 @@
+"""The examples, under real launchers and with real injected OOMs."""
+
+import re
+from pathlib import Path
+
+import pytest
+from torch.distributed.fsdp import FSDPModule
+
+from .support import free_port, run, torchrun
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+FAULT = "oom@backward:step=3"
+
+
+def check(result, skipped):
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"finished on 2 ranks, {skipped} skipped" in result.stdout
+    assert (result.stdout + result.stderr).count("collsafe: skipped a step: rank ") == skipped
+
+
+@pytest.mark.parametrize("name", ["accelerate", "fsdp", "lightning"])
+def test_under_torchrun(name, tmp_path):
+    if name == "fsdp" and not hasattr(FSDPModule, "reset_iter_state"):
+        pytest.skip("unrecoverable in this torch")
+    check(torchrun(EXAMPLES / f"with_{name}.py", cwd=tmp_path, COLLSAFE_INJECT=FAULT), 1)
+
+
+def test_under_the_deepspeed_launcher(tmp_path):
+    launcher = ["-m", "deepspeed.launcher.runner", "--num_accelerators=2", f"--master_port={free_port()}"]
+    check(run(*launcher, EXAMPLES / "with_deepspeed.py", cwd=tmp_path, COLLSAFE_INJECT=FAULT), 1)
+
+
+def test_distilgpt2_survives_ooms_and_learns(tmp_path):
+    faults = "oom@backward:rank=1,step=2; oom@module:transformer.h.3:rank=0,step=5"
+    result = torchrun(EXAMPLES / "with_trainer.py", cwd=tmp_path, timeout=280, COLLSAFE_INJECT=faults)
+    check(result, 2)
+    first, last = map(float, re.search(r"loss (\S+) to (\S+)", result.stdout).groups())
+    assert last < first / 2
