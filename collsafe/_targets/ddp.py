@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -52,22 +53,54 @@ def obstacle(ddp: Any, facts: Collection[str]) -> str:
 
 
 def discard(ddp: Any, key: str, facts: Collection[str]) -> None:
-    """DDP lays its buckets out anew once, in the forward pass after its first backward. The layout decides the order
-    of the sums, and resetting the reducer forgets the one that it was going to choose. So that is settled first."""
     reducer, rebuilt = ddp.reducer, values_of(facts, f"{key}.rebuilt=")
-    if len(rebuilt) > 1:
-        if ddp._has_rebuilt_buckets:
-            reducer._reset_state()
-            reducer._push_all_rebuilt_params()  # So that it takes part again. The root's layout is the one used.
-        reducer._rebuild_buckets()
-    elif rebuilt == {"False"} and BACKWARD not in facts:
-        reducer._rebuild_buckets()
+    # A backward pass before any rebuild means that none was due yet.
+    if not ddp.find_unused_parameters and "False" in rebuilt and (len(rebuilt) > 1 or BACKWARD not in facts):
+        _settle_buckets(ddp)
     reducer._reset_state()
     ddp._has_rebuilt_buckets = False
     ddp.require_forward_param_sync = True  # It decides a broadcast, and only some ranks got far enough to set it.
     if ddp.find_unused_parameters and BACKWARD not in facts:
         # The reset also forgot which parameters the window's earlier micro-batches used.
-        build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
-        for index, parameter in enumerate(build()[0]):
+        for index, parameter in enumerate(_parameters(ddp)):
             if parameter.grad is not None:
                 reducer._autograd_hook(index)
+
+
+def _parameters(ddp: Any) -> list[torch.Tensor]:
+    """In the reducer's order."""
+    build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
+    return list(build()[0])
+
+
+def _settle_buckets(ddp: Any) -> None:
+    """DDP lays its buckets out anew in the forward pass after its first backward, as the root broadcasts. The layout
+    decides the order of the sums. A failure can leave some ranks with the new one, and a reset would forget a new one
+    that is due. So all ranks take the root's now: the one that is due there, or else the one that it has."""
+    from .._backends.c10d import tap
+
+    reducer, is_root = ddp.reducer, ddp.process_group.rank() == 0
+    if is_root and not ddp._has_rebuilt_buckets and reducer._rebuild_buckets():
+        return
+    reducer._reset_state()
+    reducer._push_all_rebuilt_params()  # Only so that it takes part.
+    messages = _layout_messages(ddp) if is_root else []
+
+    def substitute(request: Any, issue: Callable[[], Any]) -> Any:
+        if messages:
+            request.inputs[0].copy_(torch.tensor(messages.pop(0)))
+        return issue()
+
+    earlier, tap.spy = tap.spy, substitute
+    try:
+        reducer._rebuild_buckets()
+    finally:
+        tap.spy = earlier
+
+
+def _layout_messages(ddp: Any) -> list[list[int]]:
+    """The present layout as the reducer's two broadcasts spell it. None, if the rebuild itself failed half-way."""
+    index_of = {id(parameter): index for index, parameter in enumerate(_parameters(ddp))}
+    buckets = [[index_of[id(p)] for p in bucket.parameters()] for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
+    indices = [index for bucket in buckets for index in bucket]
+    return [[*indices, len(buckets)], list(map(len, buckets))] if len(indices) == len(index_of) else []

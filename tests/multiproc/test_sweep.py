@@ -41,7 +41,11 @@ def test_a_skipped_batch_leaves_no_trace(name, scope, size):
     assert state == reference(tuple(used)), "a healthy run differs"
     failing = range(5) if make().window > 1 else (0, 1, 3)
     cases = [Case(rank, number, at) for rank in (0, size - 1) for number in failing for at in range(counts[number])]
-    for case in cases if FULL else random.Random(name).sample(cases, min(len(cases), 5)):
+    if not FULL:
+        # DDP rebuilds its buckets at the start of step 1, which is where it is hardest to put back.
+        rebuilding = [case for case in cases if name == "ddp" and case.batch == 1 and case.boundary < 6]
+        cases = rebuilding + random.Random(name).sample(cases, min(len(cases), 3 if "zero" in name else 5))
+    for case in cases:
         state, used, _ = train(make, scope, BATCHES, case)
         assert state == reference(tuple(used)), case
         assert state != reference(tuple(BATCHES)), "the batch made no difference, so this shows nothing"
