@@ -59,8 +59,10 @@ class _Guard:
 
     def _backward(self, plain: Callable[..., Any], loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self._skipping:
-            with self.options.step(self._engine, f"{self.options.name} (backward)"):
-                return plain(loss, *args, **kwargs)
+            with self.options.step(self._engine, f"{self.options.name} (backward)") as step:
+                output = plain(loss, *args, **kwargs)
+            if not step.skipped:
+                return output
             self._skipping = True
         return loss.detach()
 

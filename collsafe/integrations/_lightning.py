@@ -56,8 +56,10 @@ class _Guard:
         trainer = self._trainer
         self._skipped = False
         if not self._rest_of_window:
-            with self.options.step(self._target()):
-                return plain(*args, **kwargs)
+            with self.options.step(self._target()) as step:
+                output = plain(*args, **kwargs)
+            if not step.skipped:  # Outside the block: a rank that got to its end would return from a skipped one too.
+                return output
             loop = trainer.fit_loop.epoch_loop
             # Only the ranks that got as far as the optimizer have counted a step as ready.
             for progress in (

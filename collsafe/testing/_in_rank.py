@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import warnings
@@ -34,6 +35,7 @@ def prepare(session: pytest.Session) -> None:
     capture: Any = session.config.pluginmanager.getplugin("capturemanager")
     if capture is not None:
         # A rank's output goes down a pipe, so that it survives a hang or a crash.
+        _detach_log_handlers(capture._global_capturing)
         capture.stop_global_capturing()
         capture._method = "no"
         capture.start_global_capturing()
@@ -43,6 +45,15 @@ def prepare(session: pytest.Session) -> None:
         for implementation in getattr(session.config.hook, name).get_hookimpls():
             if not (implementation.wrapper or implementation.hookwrapper):
                 implementation.function = lambda *args: None
+
+
+def _detach_log_handlers(capturing: Any) -> None:
+    """A library that was imported during collection logs to pytest's capture files, which are about to close."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    for fd, part in ((1, capturing.out), (2, capturing.err)):
+        for handler in (handler for logger in loggers for handler in getattr(logger, "handlers", ())):
+            if part and isinstance(handler, logging.StreamHandler) and handler.stream is part.tmpfile:
+                handler.setStream(open(fd, "w", buffering=1, errors="backslashreplace", closefd=False))  # noqa: SIM115
 
 
 class _Forwarder:

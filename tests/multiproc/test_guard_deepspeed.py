@@ -46,6 +46,15 @@ def test_a_guarded_engine_skips_the_window(stage):
     assert stack.state() == train_unguarded(lambda: ZeroWithLoss(stage), [0, 1, 4, 5])
 
 
+@pytest.mark.inject("oom@backward:rank=1,step=2")
+def test_a_peer_that_finished_its_backward_pass_skips_too():
+    stack = ZeroWithLoss(0)  # It has no collective in a window's first micro-batch.
+    collsafe.guard(stack.model, skip=torch.OutOfMemoryError)
+    for number in [0, 1, 2, 4, 5]:
+        stack.whole_step(number)
+    assert stack.state() == train_unguarded(lambda: ZeroWithLoss(0), [0, 1, 4, 5])
+
+
 @pytest.mark.parametrize((), at_each_site(1))
 def test_without_skip_all_ranks_raise():
     stack = ZeroWithLoss(3)

@@ -118,7 +118,8 @@ def test_an_error_in_evaluation(call, shared_tmp_path):
 
 def test_an_error_while_rank_0_saves(shared_tmp_path):
     def full_disk(*args, **kwargs):
-        raise OSError(28, "No space left on device")
+        if trainer.args.should_save:
+            raise OSError(28, "No space left on device")
 
     trainer = collsafe.guard(make_trainer(shared_tmp_path, Items(range(16)), save_strategy="steps", save_steps=2))
     trainer._save = full_disk
