@@ -21,7 +21,7 @@ from ._protocol import exceptions
 from ._protocol.text import clip
 from ._protocol.verdict import lineage
 from ._skips import Kinds, Skips
-from ._targets.step import BACKWARD, Part, StepState, TargetState
+from ._targets.step import BACKWARD, Inspection, Part, StepState, TargetState
 from .errors import RankError
 
 _P = ParamSpec("_P")
@@ -199,6 +199,7 @@ class agreed(_Agreement[Step]):
         super().__init__(target, name, timeout, strict)
         self._skips = Skips(skip, max_skips)
         self._drops_window = False
+        self._inspect: Inspection | None = None
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
         if self._skips.kinds:
@@ -212,6 +213,7 @@ class agreed(_Agreement[Step]):
         block.frees_frames, block.is_expected = True, self._skips.covers
         if parts:
             block.state = StepState(parts, team, block.timeout, self._drops_window)
+            block.state.inspect = self._inspect
             _progress().open_step(block.state)
         return Step()
 

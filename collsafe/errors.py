@@ -72,3 +72,7 @@ class StallError(RankError):
 
 class RankLostError(RankError):
     """A rank's process is gone."""
+
+
+class NonFiniteError(RankError):
+    """A value holds NaN or an infinity."""

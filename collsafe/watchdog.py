@@ -62,8 +62,7 @@ class Watchdog:
         if self._thread is not None:
             raise RuntimeError("This Watchdog is already running. Make a new one for a nested with statement.")
         self._team = _targets.team_if_any(self._target)
-        launched_as = os.environ.get("RANK", "")
-        self._rank = self._team.rank or (int(launched_as) if launched_as.isdigit() else 0)
+        self._rank = _targets.own_rank()
         self._grace = _settings.grace()
         self._pid, self._ident = os.getpid(), threading.get_ident()
         self._stop, self._told = threading.Event(), threading.Event()

@@ -17,7 +17,7 @@ LAYERS = [
     {"_protocol"},
     {"_backends"},
     {"_targets"},
-    {"blocks", "watchdog", "_skips"},
+    {"blocks", "watchdog", "finite", "loops", "_exchange", "_signals", "_skips"},
     {"integrations"},
     {"__init__"},
     {"testing"},

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from .._protocol.exceptions import message_of
 from .._protocol.messages import Verdict
+from .._protocol.sums import Sums
 
 if TYPE_CHECKING:
     import torch
@@ -51,6 +52,8 @@ class Block:
     """Whether a failure of these classes will be skipped, and logged as that."""
     start: int = 0
     """Set by the backend: the order of the first operation that could be the block's own."""
+    sums: Sums | None = None
+    """This rank's numbers, if the block adds any up. Once it has passed, those of all ranks."""
 
 
 class Failed(NamedTuple):

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..errors import DivergenceError, Failure, RankError, RankLostError, StallError
+from ..errors import DivergenceError, Failure, NonFiniteError, RankError, RankLostError, StallError
 from .messages import Cause, Scalar, Verdict
 from .report import is_diagnosis, render
 from .text import MAX_MESSAGE, MAX_TRACEBACK, clip
@@ -46,6 +46,8 @@ def causes_of(error: BaseException, rank: int, host: str) -> tuple[Cause, ...]:
     except Exception:
         frames = "".join(traceback.format_tb(error.__traceback__))
         text = f"Traceback (most recent call last):\n{frames}{kind.__name__}: {message}"
+    if kind is NonFiniteError and (bare := message.removeprefix(f"on rank {rank}, ")) != message:
+        text, message = text.replace(message, bare), bare  # The report names the ranks, and folds equal failures.
     name = clip(kind.__name__, 200)
     return (Cause((rank,), (host,), name, message, clip(text, MAX_TRACEBACK), lineage(kind), _attributes(error)),)
 

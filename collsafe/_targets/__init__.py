@@ -48,6 +48,15 @@ def team_if_any(target: object) -> Team:
     return resolve(target)[0]
 
 
+def own_rank() -> int:
+    """In the whole job. It starts nothing."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_available() and dist.is_initialized():
+        return int(dist.get_rank())
+    launched_as = os.environ.get("RANK", "")
+    return int(launched_as) if launched_as.isdigit() else 0
+
+
 def refusal(target: object) -> TypeError:
     hint = ""
     if inspect.isroutine(target):

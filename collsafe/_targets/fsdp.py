@@ -36,6 +36,15 @@ def spans(module: Any) -> Iterator[object]:
         yield from filter(None, [module.process_group, getattr(module, "_inter_node_pg", None)])
 
 
+def gathered_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """The stand-ins for the shards on which FSDP2 runs forward and backward. They exist from the first forward pass."""
+    for module in model.modules():
+        if isinstance(module, _kinds()[0]):
+            for parameter in (each for group in _parameter_groups(module) for each in group.fsdp_params):
+                if hasattr(parameter, "_unsharded_param"):
+                    yield str(parameter._param_fqn), parameter._unsharded_param
+
+
 def obstacle(module: nn.Module) -> str:
     if isinstance(module, _kinds()[1]):
         return "FullyShardedDataParallel cannot be put back after a failure. fully_shard can"

@@ -69,8 +69,12 @@ def _begin_update(states: Sequence[StepState]) -> None:
         for state in states:
             state.updated_in_backward = True  # Each rank is at another point of backward, so none can wait here.
         return
+    site = frames.site(sys._getframe())
+    for inspect, state in {state.inspect: state for state in states}.items():
+        if inspect is not None:
+            inspect(functools.partial(state.vote, site))
     for state in {state.team: state for state in states}.values():
-        state.vote(frames.site(sys._getframe()))
+        state.vote(site)
     for state in states:
         state.updating += 1
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from .._backends.base import Block, Team, TrainingState
@@ -16,6 +16,9 @@ BACKWARD = "backward"
 """The fact that gradients may hold something of this step, so that all of them must go."""
 _UPDATING = "updating"
 _UPDATES = "updates="
+
+Inspection = Callable[[Callable[[], None]], None]
+"""Runs before the vote on an update, and may raise. It is given a function that waits for the other ranks."""
 
 
 class Part:
@@ -70,6 +73,7 @@ class StepState(TargetState):
         self.team = team
         self._timeout = timeout
         self.backward_began = drops_window
+        self.inspect: Inspection | None = None
         self.updating = 0
         self.updates = 0
         self.updated_in_backward = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from datetime import timedelta
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from .._skips import Kinds
 from ._options import Options
@@ -27,6 +27,8 @@ def guard(
     strict: bool = False,
     skip: Kinds = (),
     max_skips: int = 10,
+    nonfinite: Literal["raise", "warn", "ignore"] = "raise",
+    locate: bool = False,
 ) -> _T:
     """Put a framework's training steps inside ``agreed`` blocks, and return ``obj``.
 
@@ -35,8 +37,11 @@ def guard(
     Args:
         obj: A ``DeepSpeedEngine``, a ``transformers.Trainer`` (TRL's among them), or a Lightning ``Trainer``.
         name, timeout, strict, skip, max_skips: As for ``agreed``.
+        nonfinite: What a NaN or Inf in the loss or the gradients does. ``"raise"`` raises ``NonFiniteError`` on every
+            rank before the update. ``"warn"`` logs the first. With ``"ignore"`` no value is looked at.
+        locate: Also name the first module whose output is non-finite, at the cost of a hook on every module.
     """
-    options = Options(name or "step", timeout, strict, skip, max_skips)
+    options = Options(name or "step", timeout, strict, skip, max_skips, nonfinite, locate)
     for module, kind, integration in _KINDS:
         if isinstance(obj, getattr(sys.modules.get(module), kind, ())):
             importlib.import_module(f"{__name__}.{integration}").guard(obj, options)

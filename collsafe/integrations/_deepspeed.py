@@ -9,35 +9,75 @@ from typing import Any
 import deepspeed
 import torch
 
+from .._settings import log
 from .._targets.deepspeed import is_pipeline
+from ._health import METRIC, Health
 from ._options import Options, require, wrap
 
 
 def guard(engine: Any, options: Options) -> None:
     if not hasattr(engine, "_collsafe"):
         require(engine, ["_take_model_step", "micro_steps"], "deepspeed", deepspeed.__version__, "0.20")
-        engine._collsafe = _Guard(engine)
-    engine._collsafe.options = options
+        engine._collsafe = _Guard(engine, options)
+    engine._collsafe.options = engine._collsafe.health.options = options
 
 
 class _Guard:
     """``forward``, ``backward`` and ``step`` are a block each. After a skip, the rest of the step does nothing."""
 
-    options: Options
-
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: Any, options: Options) -> None:
         self._engine = engine
+        self.options, self.health = options, Health(options)
+        self._steps = 0
         self._skipping = False
         if is_pipeline(engine):
-            wrap(engine, "train_batch", self._batch)
-            wrap(engine, "eval_batch", self._batch)
+            wrap(engine, "train_batch", self._train_batch)
+            wrap(engine, "eval_batch", self._eval_batch)
+            self._watch_pipeline_loss()
         else:
             wrap(engine, "forward", self._forward)
             wrap(engine, "backward", self._backward)
             wrap(engine, "step", self._step)
 
-    def _batch(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self.options.run(self._engine, plain.__name__):
+    @property
+    def _is_scaled(self) -> bool:
+        return bool(self._engine.fp16_enabled() or getattr(self._engine, "torch_autocast_z0_gradscaler", None))
+
+    def _watch_pipeline_loss(self) -> None:
+        instruction = deepspeed.runtime.pipe.schedule.ForwardPass
+        plain = self._engine._INSTRUCTION_MAP[instruction]
+
+        def forward(engine: Any, buffer_id: int) -> None:
+            plain(engine, buffer_id)
+            if engine.module.training and engine.is_last_stage():
+                self.health.check_loss(engine.loss, self._is_scaled)
+
+        self._engine._INSTRUCTION_MAP = {**self._engine._INSTRUCTION_MAP, instruction: forward}
+
+    def _train_batch(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        engine, health, skipped = self._engine, self.health, self._engine.skipped_steps
+        with (
+            self.options.run(engine, "train_batch", health.before_update),
+            health.forward(engine.module, None, engine.micro_batches if engine.is_last_stage() else 0),
+            health.backward(engine.module, self._is_scaled),
+        ):
+            loss = plain(*args, **kwargs)
+        self._end_step(engine.skipped_steps > skipped)
+        return loss
+
+    def _end_step(self, dropped: bool | None) -> None:
+        engine = self._engine
+        self.health.end_step(engine, dropped)
+        self._steps += 1
+        if self._steps % (engine.steps_per_print() or 1) == 0 and (share := self.health.take_share()):
+            setattr(engine, METRIC, share[METRIC])
+            if engine.global_rank == 0:
+                log.info("collsafe: step %d: %s=%g", engine.global_steps, METRIC, share[METRIC])
+                if engine.monitor.enabled:
+                    engine.monitor.write_events([(f"Train/Samples/{METRIC}", share[METRIC], engine.global_samples)])
+
+    def _eval_batch(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.options.run(self._engine, "eval_batch"):
             return plain(*args, **kwargs)
 
     def _forward(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +87,10 @@ class _Guard:
                 return plain(*args, **kwargs)  # It holds no collective, and so one rank may well evaluate alone.
             with self.options.run(engine, "evaluation"):
                 return plain(*args, **kwargs)
-        with self.options.step(engine, f"{self.options.name} (forward)") as step:
+        with (
+            self.options.step(engine, f"{self.options.name} (forward)") as step,
+            self.health.forward(engine.module, {**dict(enumerate(args)), **kwargs}),
+        ):
             output = plain(*args, **kwargs)
         self._skipping = step.skipped
         return self._no_loss() if step.skipped else output
@@ -60,14 +103,20 @@ class _Guard:
     def _backward(self, plain: Callable[..., Any], loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self._skipping:
             with self.options.step(self._engine, f"{self.options.name} (backward)") as step:
-                output = plain(loss, *args, **kwargs)
+                self.health.check_loss(loss, self._is_scaled)
+                with self.health.backward(self._engine.module, self._is_scaled):
+                    output = plain(loss, *args, **kwargs)
             if not step.skipped:
                 return output
             self._skipping = True
         return loss.detach()
 
     def _step(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        skipping, self._skipping = self._skipping, False
+        engine, skipping, self._skipping = self._engine, self._skipping, False
+        steps, dropped = engine.global_steps, engine.skipped_steps
         if not skipping:
-            with self.options.step(self._engine, f"{self.options.name} (update)"):
+            with self.options.step(engine, f"{self.options.name} (update)", self.health.before_update) as step:
                 plain(*args, **kwargs)
+            skipping = step.skipped
+        if skipping or engine.global_steps > steps:
+            self._end_step(None if skipping else engine.skipped_steps > dropped)

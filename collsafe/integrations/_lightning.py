@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from ._health import Health
 from ._options import Options, require, wrap
 
 
@@ -37,26 +41,67 @@ class _Guard:
 
     def __call__(self) -> Any:
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
-        wrapped = [
-            (loop.automatic_optimization, "run"),
-            (loop.manual_optimization, "run"),
-            (loop, "update_lr_schedulers"),
+        health = Health(self.options)
+        wrapped: list[tuple[object, str, Callable[..., Any]]] = [
+            (loop.automatic_optimization, "run", functools.partial(self._batch, health)),
+            (loop.manual_optimization, "run", functools.partial(self._batch, health)),
+            (loop, "update_lr_schedulers", self._schedule),
+            (trainer.strategy, "backward", functools.partial(self._backward, health)),
+            (trainer._logger_connector, "update_train_step_metrics", functools.partial(self._log, health)),
         ]
-        for (owner, name), around in zip(wrapped, (self._batch, self._batch, self._schedule), strict=True):
+        for owner, name, around in wrapped:
             wrap(owner, name, around)
         self._skipped = self._rest_of_window = False
         try:
             with self.options.run(self._target(), str(trainer.state.fn.value)):
                 return type(trainer)._run_stage(trainer)
         finally:
-            for owner, name in wrapped:
+            for owner, name, _ in wrapped:
                 delattr(owner, name)
 
-    def _batch(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    @property
+    def _engine(self) -> Any:
+        return getattr(self._trainer.strategy, "deepspeed_engine", None)
+
+    def _drops(self) -> tuple[float, int]:
+        """A scaler shows a dropped update only by a lower scale, and DeepSpeed by its count."""
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        return (1.0 if scaler is None else scaler.get_scale()), getattr(self._engine, "skipped_steps", 0)
+
+    def _batch(self, health: Health, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        updates = not (trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
+        before = self._drops() if updates and health.is_on else None
+        output = self._run_batch(health, plain, *args, **kwargs)
+        if before is not None:
+            scale, skipped = self._drops()
+            health.end_step(self._target(), None if self._skipped else scale < before[0] or skipped > before[1])
+        return output
+
+    def _backward(self, health: Health, plain: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
+        plugin = self._trainer.precision_plugin
+        in_float16, scaler = str(plugin.precision).startswith("16"), getattr(plugin, "scaler", None)
+        scaled = (scaler is not None and scaler.is_enabled()) or (in_float16 and self._engine is not None)
+        health.check_loss(loss, in_float16)
+        with health.backward(self._trainer.lightning_module, scaled):
+            return plain(loss, *args, **kwargs)
+
+    def _log(self, health: Health, plain: Callable[..., Any]) -> None:
+        plain()
+        connector = self._trainer._logger_connector
+        if connector.should_update_logs and (share := health.take_share()):
+            metrics = {name: torch.tensor(value) for name, value in share.items()}
+            connector._callback_metrics.update(metrics)
+            connector.log_metrics(metrics)
+
+    def _run_batch(self, health: Health, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         self._skipped = False
         if not self._rest_of_window:
-            with self.options.step(self._target()) as step:
+            with (
+                self.options.step(self._target(), inspect=health.before_update) as step,
+                health.forward(trainer.lightning_module, args[-1].get("batch") if args else None),
+            ):
                 output = plain(*args, **kwargs)
             if not step.skipped:  # Outside the block: a rank that got to its end would return from a skipped one too.
                 return output
@@ -78,4 +123,4 @@ class _Guard:
 
 def _is_plain_optimizer(optimizer: object) -> bool:
     """ZeRO's are none, and are reached through the engine."""
-    return isinstance(optimizer, sys.modules["torch"].optim.Optimizer)
+    return isinstance(optimizer, torch.optim.Optimizer)

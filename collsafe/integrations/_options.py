@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from .._skips import Kinds, Skips
+from .._targets.step import Inspection
 from ..blocks import agree_raise, agreed
 
 
@@ -19,20 +20,28 @@ class Options:
     strict: bool
     skip: Kinds
     max_skips: int
+    nonfinite: str
+    locate: bool
 
     def __post_init__(self) -> None:
+        if self.nonfinite not in ("raise", "warn", "ignore"):
+            raise ValueError(f'nonfinite must be "raise", "warn" or "ignore", not {self.nonfinite!r}.')
+        if self.locate and self.nonfinite == "ignore":
+            raise ValueError('locate=True has nothing to do with nonfinite="ignore". Use "raise" or "warn".')
         self.skip = Skips(self.skip, self.max_skips).kinds
         self.step(None)  # So that a bad option is refused now, and not in the midst of training.
 
-    def step(self, target: object, name: str = "") -> agreed:
+    def step(self, target: object, name: str = "", inspect: Inspection | None = None) -> agreed:
         """The frameworks fix their accumulation windows by batch number, so a failure always costs the window."""
         limits = {"timeout": self.timeout, "strict": self.strict, "skip": self.skip, "max_skips": self.max_skips}
         block = agreed(target, name=name or self.name, **limits)  # type: ignore[arg-type]
-        block._drops_window = True
+        block._drops_window, block._inspect = True, inspect
         return block
 
-    def run(self, target: object, name: str) -> agreed:
-        return agreed(target, name=name, timeout=self.timeout, strict=self.strict)
+    def run(self, target: object, name: str, inspect: Inspection | None = None) -> agreed:
+        block = agreed(target, name=name, timeout=self.timeout, strict=self.strict)
+        block._inspect = inspect
+        return block
 
     def section(self, target: object, name: str) -> agree_raise:
         return agree_raise(target, name=name, timeout=self.timeout, strict=self.strict)

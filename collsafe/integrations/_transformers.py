@@ -10,26 +10,32 @@ from typing import Any
 import torch
 import transformers
 
+from ._health import Health
 from ._options import Options, require, wrap
 
-_NEEDED = ("_inner_training_loop", "_save_checkpoint", "training_step", "get_batch_samples", "accelerator")
+_NEEDED = (
+    *("_inner_training_loop", "_maybe_log_save_evaluate", "_save_checkpoint", "training_step", "get_batch_samples"),
+    *("evaluation_loop", "prediction_step", "accelerator"),
+)
 
 
 def guard(trainer: Any, options: Options) -> None:
     if not hasattr(trainer, "_collsafe"):
         require(trainer, _NEEDED, "transformers", transformers.__version__, "5")
-        trainer._collsafe = _Guard(trainer)
-    trainer._collsafe.options = options
+        trainer._collsafe = _Guard(trainer, options)
+    trainer._collsafe.configure(options)
 
 
 class _Guard:
     """The whole run is one block, which covers the loader, the callbacks and the update. Each micro-batch is a block
     inside it, and can be skipped. Trainer then goes through the rest of that window with nothing to do."""
 
-    options: Options
-
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, options: Options) -> None:
         self._trainer = trainer
+        self._health = Health(options)
+        self._evaluation: Health | None = None
+        self._filters: bool = trainer.args.logging_nan_inf_filter
+        self._in_window = False
         self._skipping = False
         self._window_loss: torch.Tensor | float = 0.0
         self._skipped: list[int] = []
@@ -40,9 +46,17 @@ class _Guard:
         wrap(trainer, "_inner_training_loop", self._train)
         wrap(trainer, "get_batch_samples", self._begin_window)
         wrap(trainer, "training_step", self._training_step)
+        wrap(trainer, "_maybe_log_save_evaluate", self._end_window)
         wrap(trainer, "log", self._log)
+        wrap(trainer, "evaluation_loop", self._evaluation_loop)
+        wrap(trainer, "prediction_step", self._prediction_step)
         for method, name in (("evaluate", "evaluation"), ("predict", "prediction"), ("_save_checkpoint", "checkpoint")):
             wrap(trainer, method, functools.partial(self._section, name))
+
+    def configure(self, options: Options) -> None:
+        self.options = self._health.options = options
+        # The filter logs an average of earlier losses in place of a non-finite one, and in the end 0.0.
+        self._trainer.args.logging_nan_inf_filter = self._filters and not self._health.is_on
 
     def _section(self, name: str, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.options.section(self._trainer.accelerator, name):
@@ -53,9 +67,10 @@ class _Guard:
         if self._clips is not accelerator:
             self._clips = accelerator
             wrap(accelerator, "clip_grad_norm_", self._clip)
-        self._skipped, self._first_step = [], None
+            wrap(accelerator, "backward", self._backward)
+        self._skipped, self._first_step, self._in_window, self._health = [], None, False, Health(self.options)
         try:
-            with self.options.run(accelerator, "training"):
+            with self.options.run(accelerator, "training", self._health.before_update):
                 output = plain(*args, **kwargs)
         finally:
             self._stop_skipping()
@@ -68,12 +83,18 @@ class _Guard:
         self._window_loss = 0.0
         return plain(*args, **kwargs)
 
-    def _training_step(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        trainer = self._trainer
+    def _end_window(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._in_window:  # It is also called at the end of an epoch.
+            self._in_window, accelerator = False, self._trainer.accelerator
+            self._health.end_step(accelerator, None if self._skipping else accelerator.optimizer_step_was_skipped)
+        return plain(*args, **kwargs)
+
+    def _training_step(self, plain: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer, self._in_window = self._trainer, True
         taken_back = torch.zeros((), device=trainer.args.device)
         if not self._skipping:
-            with self.options.step(trainer.accelerator) as step:
-                loss = plain(*args, **kwargs)
+            with self.options.step(trainer.accelerator) as step, self._health.forward(trainer.model, inputs):
+                loss = plain(model, inputs, *args, **kwargs)
             if not step.skipped:
                 self._window_loss = self._window_loss + loss
                 return loss
@@ -85,6 +106,37 @@ class _Guard:
         for optimizer in trainer.accelerator._optimizers:
             optimizer._is_overflow = True
         return taken_back
+
+    @property
+    def _in_float16(self) -> bool:
+        return bool(self._trainer.accelerator.mixed_precision == "fp16")
+
+    def _backward(self, plain: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        scaled = trainer.accelerator.scaler is not None and trainer.accelerator.scaler.is_enabled()
+        self._health.check_loss(loss, self._in_float16)
+        with self._health.backward(trainer.model, scaled or (trainer.is_deepspeed_enabled and self._in_float16)):
+            return plain(loss, *args, **kwargs)
+
+    def _evaluation_loop(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        health = self._evaluation = Health(self.options)  # Its own, so that nothing leaks into a training window.
+        try:
+            output = plain(*args, **kwargs)
+        finally:
+            self._evaluation = None
+        health.end_step(self._trainer.accelerator)
+        prefix = kwargs.get("metric_key_prefix", args[4] if len(args) > 4 else "eval")
+        if f"{prefix}_loss" in (output.metrics or ()):
+            output.metrics.update(health.take_share(f"{prefix}_"))
+        return output
+
+    def _prediction_step(self, plain: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._evaluation is None:
+            return plain(model, inputs, *args, **kwargs)
+        with self._evaluation.forward(self._trainer.model, inputs):
+            output = plain(model, inputs, *args, **kwargs)
+        self._evaluation.check_loss(output[0], self._in_float16, trains=False)
+        return output
 
     def _stop_skipping(self) -> None:
         if self._skipping:
@@ -107,6 +159,7 @@ class _Guard:
                 logs[key] *= (now - since) / (now - since - skipped)
         if "learning_rate" in logs:
             self._logged_at = now
+            logs.update(self._health.take_share())
             if self._skipping:
                 logs.pop("grad_norm", None)
         return plain(logs, *args, **kwargs)

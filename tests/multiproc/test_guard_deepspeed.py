@@ -102,15 +102,19 @@ def test_a_train_step_of_ones_own_that_reduces_its_metrics(guarded, rank):
     assert stack.state() == train_unguarded(lambda: Zero(2), [0, 2])
 
 
-@pytest.mark.parametrize("method", ["train_batch", "eval_batch"])
-@pytest.mark.parametrize("culprit", [0, 1])
-def test_a_pipeline(method, culprit, rank):
+def make_pipeline():
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     layers = [nn.Linear(8, 8), nn.Linear(8, 8)]
     model = deepspeed.PipelineModule(layers, num_stages=2, loss_fn=nn.MSELoss(), partition_method="uniform")
     config = {"train_micro_batch_size_per_gpu": 6, "gradient_accumulation_steps": 3}
-    engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1), config=config)[0]
+    return deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1), config=config)[0]
+
+
+@pytest.mark.parametrize("method", ["train_batch", "eval_batch"])
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_pipeline(method, culprit, rank):
+    engine = make_pipeline()
     run, data = getattr(collsafe.guard(engine), method), ((batch(n), batch(n)) for n in range(100))
     assert run(data).isfinite()
     calls = iter(range(100))
@@ -119,7 +123,7 @@ def test_a_pipeline(method, culprit, rank):
         if rank == culprit and next(calls) == 1:
             raise ValueError("in a stage")
 
-    layers[rank].register_forward_hook(fail)
+    engine.module.forward_funcs[0].register_forward_hook(fail)
     with fails(collsafe.RankError, ranks=[culprit], recoverable=False) as caught:
         run(data)
     assert "ValueError: in a stage" in str(caught.error)

@@ -3,17 +3,20 @@
 By default this takes a seeded sample of the failure points. ``tox -e sweep`` takes them all.
 """
 
+import contextlib
 import functools
 import logging
 import os
 import random
 
-import deepspeed  # noqa: F401  Here, so that the ranks are forked with it loaded.
 import pytest
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
 from .sweep import STACKS, Case, train, train_unguarded
+
+with contextlib.suppress(ImportError):
+    import deepspeed  # noqa: F401  Here, so that the ranks are forked with it loaded.
 
 FULL = bool(os.environ.get("COLLSAFE_FULL_SWEEP"))
 BATCHES = range(7)
@@ -34,6 +37,8 @@ def shapes():
 @pytest.mark.parametrize(("name", "scope", "size"), list(shapes()))
 def test_a_skipped_batch_leaves_no_trace(name, scope, size):
     assert dist.get_world_size() == size
+    if "zero" in name:
+        pytest.importorskip("deepspeed")
     logging.disable(logging.WARNING)
     make = STACKS[name]
     reference = functools.cache(lambda used: train_unguarded(make, used))

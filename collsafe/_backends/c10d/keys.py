@@ -21,9 +21,12 @@ class Keys:
     def gate(self, meeting: int) -> str:
         return f"{self.prefix}/{meeting}/gate"
 
+    def total(self, meeting: int) -> str:
+        return f"{self.prefix}/{meeting}/sums"
+
     def of_meeting(self, meeting: int) -> list[str]:
         """What is left of a meeting once it is over. Whoever decides the next one deletes it."""
-        return [self.votes(meeting), self.gate(meeting)]
+        return [self.votes(meeting), self.gate(meeting), self.total(meeting)]
 
     def filed(self, meeting: int, round_: Round) -> str:
         return f"{self.prefix}/{meeting}/{round_.value}"

@@ -19,7 +19,7 @@ from ..._protocol.text import first_line
 from ..._settings import log
 from .. import frames, interrupt
 from ..base import Block, Failed, Unwind, free_frames
-from . import connections, recovery
+from . import connections, recovery, summing
 from .flights import Flight
 from .keys import Keys
 from .monitor import Monitor
@@ -69,6 +69,7 @@ class StoreTeam:
         """One of its blocks was left without a meeting, because an outer block failed."""
         self.strictness = Strictness(self)
         self._rank_set = frozenset(ranks)
+        self._index = ranks.index(self.rank)
         self._memberships: dict[str, tuple[tuple[int, ...], bool]] = {}
         self._store: Store | None = None
         self.monitor = Monitor(self)
@@ -148,6 +149,8 @@ class StoreTeam:
                 self.note(block, error)
             try:
                 verdict, decided = self._meet(block)
+                if block.sums is not None:
+                    self._finish_sums(block, verdict is None)
             except Doomed:
                 verdict = session.damage
                 strand.told.set()
@@ -221,7 +224,7 @@ class StoreTeam:
             ballot = self.tally.ballot(self.ledger.share(each.name for each in strand.blocks_of(self)))
         interrupted = None
         try:
-            if votes and self._vote(ballot):
+            if votes and self._vote(ballot, block):
                 return None, lambda: self.ledger.settle(counts)
             self.monitor.wake()
             self.wait_until(lambda: bool(meeting.level or meeting.passed))
@@ -257,7 +260,7 @@ class StoreTeam:
         strand.late_interrupt = error
         return (None, settle) if opened else self._conclude(block)
 
-    def _vote(self, ballot: int) -> bool:
+    def _vote(self, ballot: int, block: Block) -> bool:
         """Whether the gate opened. If not, the event log decides."""
         meeting = self.member.meeting
         if self.keys is None:
@@ -267,6 +270,8 @@ class StoreTeam:
         standing = Standing.OPEN
         self._park(True)
         try:
+            if block.sums is not None:
+                summing.contribute(self.store, keys, meeting.number, self._index, len(self.ranks), block.sums)
             standing = self.tally.after_ballot(self.store.add(keys.votes(meeting.number), ballot))
             if standing is Standing.PASSED:
                 self.store.set(keys.gate(meeting.number), b"1")
@@ -280,6 +285,23 @@ class StoreTeam:
                 self.member.propose(Audit())
             return False
         return standing is Standing.PASSED or self.wait_until(lambda: meeting.shut, keys.gate(meeting.number))
+
+    def _finish_sums(self, block: Block, passed: bool) -> None:
+        """Before the meeting counts as left, since the store's host waits for that and no longer."""
+        assert self.keys is not None
+        number = self.member.meeting.number
+        self._park(True)
+        try:
+            if passed:
+                block.sums = summing.total(self.store, self.keys, number)
+            else:
+                self.store.delete(summing.leftovers(self.keys, number, self._index, len(self.ranks)))
+        except (StoreLost, wire.MalformedRecord) as error:
+            self.monitor.report_trouble(error)
+            if passed:
+                self.wait_until(lambda: False)
+        finally:
+            self._park(False)
 
     def _park(self, parked: bool) -> None:
         self.strand.parked_at = self if parked else None

@@ -1,0 +1,38 @@
+"""A block in which the ranks also add up numbers. Like any block, it uses no training group."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+
+from . import _hooks, _settings, _targets
+from ._backends import frames
+from ._backends.base import Block, Team, TrainingState
+from ._protocol import exceptions
+from ._protocol.sums import Key, Sum, Sums
+
+
+def team_of(target: object) -> Team:
+    _hooks.arm_from_environment()
+    return _targets.resolve(target)[0]
+
+
+def add_up(
+    team: Team, name: str, values: Callable[[], Mapping[Key, float]], timeout: float | None = None
+) -> dict[Key, Sum]:
+    """The sums of what ``values`` returns on each rank. If it raises on any, this raises on all."""
+    block = Block(name, timeout or _settings.default_timeout(), False, TrainingState(), frames.site(sys._getframe(1)))
+    team.enter(block)
+    try:
+        block.sums = Sums.of(team.rank, values())
+    except BaseException as error:
+        failed = team.leave(block, error)
+    else:
+        failed = team.leave(block, None)
+    if failed is not None:
+        try:
+            raise exceptions.for_rank(*failed)
+        finally:
+            del failed  # This frame is in the traceback, so it would form a cycle with the exception.
+    assert block.sums is not None
+    return dict(block.sums.entries)

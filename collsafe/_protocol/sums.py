@@ -1,0 +1,36 @@
+"""Numbers that ranks add up by name as they leave a block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+Key = str | int
+
+
+class Sum(NamedTuple):
+    total: float
+    ranks: int
+    """How many gave a value."""
+    first: int
+    """The lowest of them."""
+
+
+@dataclass(frozen=True)
+class Sums:
+    entries: tuple[tuple[Key, Sum], ...] = ()
+
+    @classmethod
+    def of(cls, rank: int, values: Mapping[Key, float]) -> Sums:
+        return cls(tuple((key, Sum(value, 1, rank)) for key, value in values.items()))
+
+
+def merge(parts: Iterable[Sums]) -> Sums:
+    """Given in the order of the ranks, so that the rounding does not depend on who arrives first."""
+    merged: dict[Key, Sum] = {}
+    for part in parts:
+        for key, own in part.entries:
+            old = merged.get(key)
+            merged[key] = own if old is None else Sum(old.total + own.total, old.ranks + own.ranks, old.first)
+    return Sums(tuple(merged.items()))

@@ -1,0 +1,158 @@
+"""Decisions in a training loop that all ranks must take alike. None of them uses a training group."""
+
+from __future__ import annotations
+
+import decimal
+import functools
+import itertools
+import numbers
+import reprlib
+import signal
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+from . import _signals
+from ._backends.base import Team
+from ._exchange import add_up, team_of
+from ._protocol.sums import Key, Sum
+from ._settings import log
+from ._targets.accelerate_loader import LoaderState
+
+_T = TypeVar("_T")
+_K = TypeVar("_K", bound=Key)
+_RAN_OUT, _LAST, _LEFT = "ran out", "last", "left"
+_MAX_METRICS = 10_000
+_MAX_KEY = 200
+
+
+def any_rank(flag: object, target: object = None) -> bool:
+    """True on every rank if ``flag`` is true on any. Every rank of ``target`` must call it."""
+    return bool(add_up(team_of(target), "any_rank()", lambda: {"flag": 1.0} if flag else {}))
+
+
+def reduce_metrics(metrics: Mapping[_K, Any], target: object = None) -> dict[_K, float]:
+    """The mean of each metric over the ranks that have it, the same on every rank. Every rank must call it.
+
+    Keys may differ between ranks. A value is a real number, a tensor or array of one element, or None for no value.
+    One rank's NaN makes that mean NaN. A bad value on any rank raises on all.
+    """
+    sums: dict[Any, Sum] = add_up(team_of(target), "reduce_metrics()", lambda: _scalars(metrics))
+    return {key: each.total / each.ranks for key, each in sums.items()}
+
+
+def _scalars(metrics: object) -> dict[Key, float]:
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"reduce_metrics takes a dict, not {type(metrics).__name__}. With nothing to add, pass {{}}.")
+    if len(metrics) > _MAX_METRICS:
+        raise ValueError(f"reduce_metrics takes at most {_MAX_METRICS} metrics in one call, not {len(metrics)}.")
+    return {_key(key): _scalar(key, value) for key, value in metrics.items() if value is not None}
+
+
+def _key(key: object) -> Key:
+    if isinstance(key, numbers.Integral):
+        return int(key)
+    if not isinstance(key, str) or len(key) > _MAX_KEY:
+        raise TypeError(
+            f"A metric's key is an integer or a string of at most {_MAX_KEY} characters, not {reprlib.repr(key)}."
+        )
+    return key
+
+
+def _scalar(key: object, value: Any) -> float:
+    shape = getattr(value, "shape", None)
+    if shape is not None and any(size != 1 for size in shape):
+        raise ValueError(f"The metric {key!r} has shape {list(shape)}, and must be a scalar. Reduce it, as by .mean().")
+    number = value if shape is None else value.item()
+    if not isinstance(number, numbers.Real | decimal.Decimal):
+        raise TypeError(f"The metric {key!r} must be a real scalar or None, not {reprlib.repr(value)}.")
+    return float(number)
+
+
+class together(Generic[_T]):
+    """Yields the items of ``iterable`` for as long as every rank has one. Every rank must loop over it.
+
+    An error in one rank's loader raises on all. It can be looped over again if ``iterable`` can.
+
+    Args:
+        iterable: This rank's own.
+        target: The ranks that take part, as for ``agree_raise``.
+        stop_on: Signals. When any rank gets one, the loop ends on all ranks before the same item. The earlier
+            handlers are not called for it, and are put back when the loop ends.
+
+    Attributes:
+        signal: The signal that ended the last loop, the same on every rank, or None.
+    """
+
+    def __init__(self, iterable: Iterable[_T], target: object = None, *, stop_on: int | Iterable[int] = ()) -> None:
+        if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
+            raise TypeError(
+                f"together takes an iterable first, not {type(iterable).__name__}: together(loader, target)"
+            )
+        self._iterable, self._target = iterable, target
+        self._stop_on = _signals.checked(stop_on)
+        self.signal: signal.Signals | None = None
+
+    def __len__(self) -> int:
+        """That of this rank's iterable, for progress bars. The loop is shorter if another rank has less."""
+        return len(self._iterable)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[_T]:
+        team, held, loader = team_of(self._target), _signals.HeldSignals(), LoaderState(self._iterable)
+        start = functools.cache(lambda: iter(self._iterable))
+        fetched: list[_T] = []
+
+        def signals() -> dict[Key, float]:
+            held.hold(self._stop_on)
+            return {int(number): 1.0 for number in held.received}
+
+        def fetch() -> dict[Key, float]:
+            with held.fetching():
+                fetched.extend(itertools.islice(start(), 1))
+            return ({_LAST: 1.0} if loader.at_last_batch else {}) if fetched else {_RAN_OUT: 1.0}
+
+        def is_signalled(name: str) -> bool:
+            found = add_up(team, name, signals) if self._stop_on else {}
+            if found:
+                self.signal = signal.Signals(min(map(int, found)))
+                held.received.clear()
+            return bool(found)
+
+        self.signal = None
+        try:
+            # The number is in the name, so that a rank which broke out cannot meet the others in its next loop.
+            for count in itertools.count():
+                # Apart from the fetch, so that a loader that is then saved has not moved past an unused batch.
+                if is_signalled(f"together(), before item {count}"):
+                    return
+                found = add_up(team, f"together(), item {count}", fetch)
+                if _RAN_OUT in found:
+                    self._report(team, count, found[_RAN_OUT], bool(fetched))
+                    is_signalled("together(), at the end")
+                    return
+                if _LAST in found:
+                    loader.at_last_batch = True
+                yield fetched.pop()
+        finally:
+            loader.finish()
+            held.release()
+
+    def _report(self, team: Team, count: int, ran_out: Sum, has_more: bool) -> None:
+        longer = len(team.ranks) - ran_out.ranks
+        if not longer:
+            return
+
+        def left() -> dict[Key, float]:
+            try:
+                return {_LEFT: float(max(1, len(self) - count))} if has_more else {}
+            except (TypeError, NotImplementedError):
+                return {}
+
+        known = add_up(team, "together(), what is left", left).get(_LEFT)
+        if team.rank == team.ranks[0]:
+            amount = f"{known.total:.0f} left in all" if known and known.ranks == longer else "more"
+            who = f"rank {ran_out.first}" + (f" and {ran_out.ranks - 1} more" if ran_out.ranks > 1 else "")
+            text = "collsafe: the data is uneven: %s ran out after %d items, while %d of %d ranks had %s"
+            log.warning(text, who, count, longer, len(team.ranks), amount)
