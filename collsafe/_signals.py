@@ -19,7 +19,7 @@ def checked(stop_on: int | Iterable[int]) -> tuple[signal.Signals, ...]:
     for each in given:
         if not isinstance(each, int) or isinstance(each, bool) or each not in allowed:
             raise ValueError(f"stop_on takes signals that can be caught, not {each!r}. For example: (signal.SIGTERM,)")
-    return tuple(dict.fromkeys(map(signal.Signals, given)))  # type: ignore[arg-type]
+    return tuple(dict.fromkeys(map(signal.Signals, given)))
 
 
 def _in_main_thread() -> bool:

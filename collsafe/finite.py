@@ -136,7 +136,7 @@ def _is_leaf(value: Any) -> bool:
 def _children(value: Any) -> Iterable[tuple[str, object]] | None:
     if isinstance(value, Mapping):
         return ((f"[{key!r}]", child) for key, child in value.items())
-    if hasattr(value, "_asdict") and isinstance(value, tuple):
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return ((f".{key}", child) for key, child in value._asdict().items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))

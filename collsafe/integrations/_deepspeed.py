@@ -89,7 +89,7 @@ class _Guard:
                 return plain(*args, **kwargs)
         with (
             self.options.step(engine, f"{self.options.name} (forward)") as step,
-            self.health.forward(engine.module, {**dict(enumerate(args)), **kwargs}),
+            self.health.forward(engine.module, dict([*enumerate(args), *kwargs.items()])),
         ):
             output = plain(*args, **kwargs)
         self._skipping = step.skipped

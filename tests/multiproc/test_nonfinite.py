@@ -67,12 +67,19 @@ def test_trainer_names_the_rank_of_a_bad_gradient(shared_tmp_path):
     assert "gradient of body." in str(caught.error) and are_finite(trainer.model)
 
 
-@faults("module:body.3:step=2")
-def test_locate(shared_tmp_path):
+@pytest.mark.parametrize(
+    "module",
+    [
+        pytest.param("body.3", marks=pytest.mark.inject("nan@module:body.3:step=2")),
+        # The last layer, since a tanh after it would make Inf finite again.
+        pytest.param("body.5", marks=pytest.mark.inject("inf@module:body.5:step=2")),
+    ],
+)
+def test_locate(module, shared_tmp_path):
     trainer = collsafe.guard(make_trainer(shared_tmp_path, Items(range(16))), locate=True)
     with fails(NonFiniteError, ranks=[1]) as caught:
         trainer.train()
-    assert "The first non-finite output is that of body.3 [Linear]" in str(caught.error)
+    assert f"The first non-finite output is that of {module} [Linear]" in str(caught.error)
 
 
 @BOTH

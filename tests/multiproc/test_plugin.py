@@ -180,3 +180,23 @@ def test_a_suite_without_the_marker_pays_nothing(pytester):
         """
     )
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
+def test_a_log_handler_made_during_collection_writes_to_the_ranks_output(pytester):
+    pytester.makepyfile(
+        """
+        import logging, pytest
+
+        log = logging.getLogger("library")
+        log.addHandler(logging.StreamHandler())
+        log.propagate = False
+
+        @pytest.mark.ranks(2)
+        def test_logs(rank):
+            log.warning("from %s", f"rank {rank}")
+        """
+    )
+    result = pytester.runpytest_subprocess("-rP")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["*Captured stdout rank 1*", "from rank 1"])
+    result.stdout.no_fnmatch_line("*Logging error*")
