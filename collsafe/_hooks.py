@@ -5,9 +5,15 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Callable
+from typing import Any
+
+from ._settings import launched_as
 
 listeners: list[Callable[[str, str], None]] = []
 """Called with ``enter`` or ``exit`` and the block's name, just inside the block."""
+
+around_mpi: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any] | None = None
+"""Makes a guarded communicator's collective calls, given the method and its arguments."""
 
 _looked = False
 
@@ -23,5 +29,5 @@ def arm_from_environment() -> None:
 
 # A rank arms at import, so that steps count from the same point as under the harness. Any other process may be a
 # launcher that only passes the variable on, and arms when it first enters a block.
-if "RANK" in os.environ:
+if launched_as() is not None:
     arm_from_environment()

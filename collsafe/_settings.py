@@ -60,3 +60,12 @@ def strict_by_default() -> bool:
     if text in ("", "0", "false", "no", "off"):
         return False
     raise ValueError(f"The environment variable COLLSAFE_STRICT must be 1 or 0, not {text!r}.")
+
+
+def launched_as() -> tuple[int, int] | None:
+    """This process's rank and the number of ranks, if torchrun, mpiexec or the like says so."""
+    for names in (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")):
+        rank, size = (os.environ.get(name, "").strip() for name in names)
+        if rank.isdigit():
+            return int(rank), int(size) if size.isdigit() else 1
+    return None

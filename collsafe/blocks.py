@@ -152,7 +152,7 @@ class agree_raise(_Agreement[None]):
 
     Args:
         target: The ranks that take part: None for all, or a ProcessGroup, DeviceMesh, module, list of modules and
-            optimizers, Accelerator, PartialState or DeepSpeedEngine.
+            optimizers, Accelerator, PartialState, DeepSpeedEngine or mpi4py intracommunicator.
         name: Shown in errors. Ranks that leave blocks of different names have diverged.
         timeout: How long to wait while no rank makes progress. The default is ``COLLSAFE_TIMEOUT``, else 30 minutes.
         strict: Compare each collective with that of the other ranks before it is issued.

@@ -62,6 +62,7 @@ class Watchdog:
         if self._thread is not None:
             raise RuntimeError("This Watchdog is already running. Make a new one for a nested with statement.")
         self._team = _targets.team_if_any(self._target)
+        self._team.connect(self._timeout)
         self._rank = _targets.own_rank()
         self._grace = _settings.grace()
         self._pid, self._ident = os.getpid(), threading.get_ident()

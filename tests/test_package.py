@@ -13,7 +13,7 @@ from .multiproc.support import run
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    {"errors", "_settings", "_hooks"},
+    {"errors", "_settings", "_hooks", "_imports"},
     {"_protocol"},
     {"_backends"},
     {"_targets"},

@@ -68,8 +68,11 @@ class Team(Protocol):
     rank: int
     ranks: tuple[int, ...]
 
+    def connect(self, timeout: float) -> None:
+        """Make it possible to ask the peers. Only on MPI does that wait for them, and only the first time."""
+
     def enter(self, block: Block) -> None:
-        """Does not wait for peers. Raises only if the job cannot go on."""
+        """Connects, and otherwise does not wait for peers. Raises only if the job cannot go on."""
 
     def leave(self, block: Block, error: BaseException | None) -> Failed | None:
         """Returns the same verdict, or None, on every rank. Raises ``Unwind`` if an outer block has failed."""

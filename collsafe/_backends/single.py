@@ -15,6 +15,9 @@ class SingleTeam:
         self.ranks: tuple[int, ...] = (rank,)
         self._damage: Verdict | None = None
 
+    def connect(self, timeout: float) -> None:
+        pass
+
     def enter(self, block: Block) -> None:
         if self._damage is not None:
             raise exceptions.build(self._damage, exits=False)

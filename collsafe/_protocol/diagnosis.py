@@ -46,7 +46,7 @@ class Roll:
 
 
 def diagnose(roll: Roll, timeout: float) -> Alarm | Fatal | None:
-    return _lost(roll) or _crossed(roll) or _deadlocked(roll) or _stalled(roll, timeout)
+    return _lost(roll) or _crossed(roll) or _deadlocked(roll) or stalled(roll, timeout)
 
 
 def fatal(roll: Roll, found: Iterable[Cause], problem: str) -> Fatal:
@@ -162,7 +162,7 @@ def _explain(roll: Roll, waits: Waits, waiting: set[int]) -> Cause:
     return diagnosed(DivergenceError, absent, roll.hosts, message, "\n\n".join(tables + handled[:2]))
 
 
-def _stalled(roll: Roll, timeout: float) -> Fatal | None:
+def stalled(roll: Roll, timeout: float) -> Fatal | None:
     broken = [answer for answer in roll.answers.values() if answer.broken]
     expired = [answer for answer in broken if "timed out" in answer.broken.lower()]
     if expired:
@@ -190,6 +190,12 @@ def stall(roll: Roll, late: Sequence[int], reason: str) -> Fatal:
     stacks = camps_by({rank: _stack(roll.answers.get(rank)) for rank in late})
     causes = [diagnosed(StallError, camp, roll.hosts, message, _stack(roll.answers.get(camp[0]))) for camp in stacks]
     return fatal(roll, causes, "a rank is stuck")
+
+
+def unmet(rank: int, host: str, operation: str, waited: float) -> Cause:
+    """A stall in which the late ranks cannot be asked."""
+    message = f"rank {rank} waited {duration(waited)} in {operation}, which all ranks of that must come to"
+    return diagnosed(StallError, [rank], {rank: host}, message)
 
 
 def _stack(answer: Answer | None) -> str:

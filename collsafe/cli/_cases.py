@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .._imports import after_import
 from ..testing import _faults
-from ..testing._launch import warm_server
+from ..testing._launch import server_for
 from ..testing._outcomes import FaultNotFired, Outcome, Outcomes
 from ..testing._run import Run
 from ..testing._specs import Spec
@@ -29,7 +30,7 @@ class Case:
     why_not_fired: str = ""
 
 
-def _in_rank(command: Sequence[str]) -> None:
+def _keep_groups_alive() -> None:
     import torch.distributed as dist
 
     from .._backends.c10d import internals
@@ -44,6 +45,10 @@ def _in_rank(command: Sequence[str]) -> None:
         return functools.wraps(initialise)(init_process_group)
 
     internals.wrap_initialisation(wrap)
+
+
+def _in_rank(command: Sequence[str]) -> None:
+    after_import("torch", _keep_groups_alive)
     try:
         _script.run_as_main(command)
     except SystemExit as stop:
@@ -52,7 +57,8 @@ def _in_rank(command: Sequence[str]) -> None:
 
 
 class Drill:
-    def __init__(self, command: Sequence[str], ranks: int, patience: float | None) -> None:
+    def __init__(self, command: Sequence[str], ranks: int, patience: float | None, mpi: bool = False) -> None:
+        self._backend = "mpi" if mpi else None
         self._function = functools.partial(_in_rank, command)
         self._ranks = ranks
         self._patience = patience
@@ -61,7 +67,7 @@ class Drill:
         """By rank: each site that it reaches, with the step to inject at."""
 
     def survey(self, limit: float) -> Outcomes:
-        run = Run(warm_server(), self._ranks, None, [])
+        run = Run(server_for(self._backend, self._ranks), self._ranks, self._backend, [])
         with run.started(self._function, survey=True):
             began = time.monotonic()
             run.wait(limit, lambda: any(rank.done and rank.outcome.status != "returned" for rank in run.ranks))
@@ -98,7 +104,7 @@ class Drill:
         return self._patience or _SPARE + 2 * self.healthy_seconds
 
     def inject(self, specs: Sequence[Spec]) -> Case:
-        run = Run(warm_server(), self._ranks, None, specs)
+        run = Run(server_for(self._backend, self._ranks), self._ranks, self._backend, specs)
         # A stuck rank is found only when a block's timeout runs out, and nobody would drill for 30 minutes.
         stalls = any(_faults.find(spec.fault).name in ("hang", "gil_hang") and not spec.seconds for spec in specs)
         timeout = self.patience if stalls else 0

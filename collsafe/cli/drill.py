@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._protocol.text import duration, printable
-from ..testing import _faults, _names, _specs
+from ..testing import _faults, _mpiexec, _names, _specs
 from ..testing._specs import Spec
 from . import _script
 from ._cases import ALL_RAISED, CRASHED, HUNG, NOT_FIRED, WENT_ON, Case, Drill
@@ -25,6 +25,9 @@ _HEALTHY_LIMIT = 600.0
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 if nothing hung, 1 if something did, 2 if the drill could not be carried out."
     parser.add_argument("-n", "--ranks", type=int, default=2, help="number of ranks (default: 2)")
+    parser.add_argument(
+        "--mpi", action="store_true", help="start the ranks with mpiexec, for a script that uses mpi4py"
+    )
     parser.add_argument(
         "--faults", default=_DEFAULT_FAULTS, help=f"separated by commas, or all (default: {_DEFAULT_FAULTS})"
     )
@@ -65,11 +68,13 @@ def _execute(arguments: argparse.Namespace) -> int:
         for spec in chosen:
             _faults.find(spec.fault)
             spec.ranks(arguments.ranks)
-    except ValueError as error:
+        if arguments.mpi:
+            _mpiexec.command(arguments.ranks)
+    except (ValueError, RuntimeError) as error:
         arguments.parser.error(str(error))
     os.environ.pop("COLLSAFE_INJECT", None)
 
-    drill = Drill(command, arguments.ranks, arguments.timeout)
+    drill = Drill(command, arguments.ranks, arguments.timeout, arguments.mpi)
     print(f"Running {printable(shlex.join(command))} on {arguments.ranks} ranks with no fault ...", file=sys.stderr)
     try:
         drill.survey(max(_HEALTHY_LIMIT, drill.patience)).values()
@@ -132,7 +137,18 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 def _repeat(arguments: argparse.Namespace, case: Case) -> str:
     timeout = ["--timeout", f"{arguments.timeout:g}"] if arguments.timeout else []
     inject = ["--inject", ";".join(map(str, case.specs))]
-    return shlex.join(["collsafe", "drill", "-n", str(arguments.ranks), *timeout, *inject, *arguments.command])
+    return shlex.join(
+        [
+            "collsafe",
+            "drill",
+            "-n",
+            str(arguments.ranks),
+            *["--mpi"] * arguments.mpi,
+            *timeout,
+            *inject,
+            *arguments.command,
+        ]
+    )
 
 
 def _as_text(arguments: argparse.Namespace, drill: Drill, cases: Sequence[Case], in_full: bool) -> str:

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import importlib.abc
-import importlib.machinery
-import importlib.util
 import os
 import sys
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
 
 from .. import _hooks, _settings
+from .._imports import after_import
 from . import _script
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Under a launcher: torchrun --nproc-per-node 8 -m collsafe run train.py"
+    parser.epilog = (
+        "Under a launcher: torchrun --nproc-per-node 8 -m collsafe run train.py, or mpiexec -n 8 collsafe run train.py"
+    )
     parser.add_argument(
         "--timeout",
         type=_script.seconds,
@@ -25,33 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how long ranks may wait without progress (default: COLLSAFE_TIMEOUT, else 1800)",
     )
     _script.add_arguments(parser)
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """The script must be the one to import torch, since it may set variables that torch reads at import."""
-
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self._name, self._then, self._finding = name, then, False
-
-    def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
-        if name != self._name or self._finding:
-            return None
-        self._finding = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding = False
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                sys.meta_path.remove(self)
-                self._then()
-
-            loader.exec_module = exec_module
-        return spec
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -63,7 +33,7 @@ def execute(arguments: argparse.Namespace) -> int:
         _hooks.arm_from_environment()
     except ValueError as error:
         arguments.parser.error(str(error))
-    watching = []
+    watching, on_mpi = [], []
 
     def watch() -> None:
         from .._backends.c10d import program
@@ -71,10 +41,14 @@ def execute(arguments: argparse.Namespace) -> int:
         program.watch(timeout)
         watching.append(program)
 
-    if "torch" in sys.modules:
-        watch()
-    else:
-        sys.meta_path.insert(0, _AfterImport("torch", watch))
+    def watch_mpi() -> None:
+        from .._backends.mpi import program
+
+        if program.watch(timeout):
+            on_mpi.append(program)
+
+    after_import("torch", watch)
+    after_import("mpi4py.MPI", watch_mpi)
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]  # It was for finding collsafe. The script gets its own.
     try:
@@ -86,5 +60,11 @@ def execute(arguments: argparse.Namespace) -> int:
         error.__traceback__ = frames
         sys.last_value = shown = watching[0].last_error(error) if watching else error
         sys.excepthook(type(shown), shown, shown.__traceback__)
+        for program in on_mpi:
+            program.last_error(shown)
         return 1
+    except SystemExit as stop:
+        for program in on_mpi if stop.code else ():
+            program.last_error(stop)
+        raise
     return 0

@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Literal, TypeVar
 
 from .._skips import Kinds
+from .._targets import is_communicator
 from ._options import Options
 
 _T = TypeVar("_T")
@@ -34,6 +35,9 @@ def guard(
 
     Call it on every rank. Guarding an object again only replaces the options.
 
+    For an mpi4py communicator, which takes no options, it returns another object for the same communicator. Inside a
+    block, ranks that wait in the calls of that one raise when a peer fails.
+
     Args:
         obj: A ``DeepSpeedEngine``, a ``transformers.Trainer`` (TRL's among them), or a Lightning ``Trainer``.
         name, timeout, strict, skip, max_skips: As for ``agreed``.
@@ -42,11 +46,16 @@ def guard(
         locate: Also name the first module whose output is non-finite, at the cost of a hook on every module.
     """
     options = Options(name or "step", timeout, strict, skip, max_skips, nonfinite, locate)
+    if is_communicator(obj):
+        if (name, timeout, strict, skip, max_skips, nonfinite, locate) != tuple((guard.__kwdefaults__ or {}).values()):
+            raise TypeError("guard takes no options for a communicator. Give them to the block: agreed(comm, ...)")
+        guarded: _T = importlib.import_module(".._backends.mpi.guarded", __package__).guard(obj)
+        return guarded
     for module, kind, integration in _KINDS:
         if isinstance(obj, getattr(sys.modules.get(module), kind, ())):
             importlib.import_module(f"{__name__}.{integration}").guard(obj, options)
             return obj
     raise TypeError(
-        f"guard takes a DeepSpeedEngine, a transformers.Trainer or a Lightning Trainer, not {type(obj).__name__}. "
-        "For a loop of your own, write: with collsafe.agreed(model): ..."
+        "guard takes a DeepSpeedEngine, a transformers.Trainer, a Lightning Trainer or an mpi4py communicator, "
+        f"not {type(obj).__name__}. For a loop of your own, write: with collsafe.agreed(model): ..."
     )

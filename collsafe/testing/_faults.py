@@ -104,7 +104,8 @@ def _spoiler(number: float) -> Callable[[Shot], Any]:
         spoiled = []
 
         def spoil(leaf: Any) -> Any:
-            if isinstance(leaf, float) or (isinstance(leaf, torch.Tensor) and leaf.is_floating_point()):
+            is_array = getattr(getattr(leaf, "dtype", None), "kind", "") == "f"
+            if is_array or isinstance(leaf, float) or (isinstance(leaf, torch.Tensor) and leaf.is_floating_point()):
                 spoiled.append(True)
                 return leaf + number  # Not a fill, so that gradients flow as they did.
             return leaf

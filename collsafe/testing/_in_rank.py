@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,10 @@ def prepare(session: pytest.Session) -> None:
         capture.start_global_capturing()
     with open(os.devnull, "w") as nothing:
         os.dup2(nothing.fileno(), 1)
+    _mute(session)
+
+
+def _mute(session: pytest.Session) -> None:
     for name in _REPORTING:
         for implementation in getattr(session.config.hook, name).get_hookimpls():
             if not (implementation.wrapper or implementation.hookwrapper):
@@ -87,3 +92,56 @@ def run_test(nodeid: str, directory: Path) -> None:
         if measuring:
             measuring.stop()
             measuring.save()
+
+
+class _Afresh:
+    """Turns a run of pytest into that of one test, which leaves no report, cache or log of its own."""
+
+    def __init__(self, path: Path, test: Callable[[], None]) -> None:
+        self._path, self._test = path, test
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, None, None]:
+        early_config.stash[SHARED] = Path()
+        vars(early_config.known_args_namespace).update(cov_source=[], capture="no")
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        config.args = [str(self._path)]
+        unwanted = dict.fromkeys(("numprocesses", "xmlpath", "log_file", "basetemp", "timeout", "usepdb", "report_log"))
+        unwanted |= dict.fromkeys(("lf", "stepwise", "cacheclear", "distload", "pyargs"), False)
+        vars(config.option).update(unwanted, dist="no", tx=[], verbose=-2, no_header=True)
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        global _session
+        _session = session
+        _mute(session)
+        self._test()
+        session.testsfailed = 0
+        return True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None, None, None]:
+        for implementation in session.config.hook.pytest_sessionfinish.get_hookimpls():
+            is_wrapper = implementation.wrapper or implementation.hookwrapper
+            implementation.function = _pass_through if is_wrapper else lambda *args: None
+        return (yield)
+
+
+def _pass_through(*args: object) -> Generator[None, object, object]:
+    return (yield)
+
+
+def collect_and_run(arguments: Sequence[str], directory: Path, path: Path, test: Callable[[], None]) -> None:
+    """For a rank that is no fork of the main process: collect the test's file again, with the same options."""
+    os.chdir(directory)
+    for name in [name for name in os.environ if name.startswith("PYTEST_XDIST_")]:
+        del os.environ[name]
+    status = pytest.main([*arguments, "--capture=no"], [_Afresh(path, test)])
+    if status != 0:
+        raise RuntimeError(
+            f"pytest could not run the test in the rank: it ended with {status!r}. See the rank's output."
+        )

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, overload
 
-from .. import _hooks
+from .. import _hooks, _settings
 from . import _faults, _names, _specs
 from ._faults import Fault, NothingToSpoil, Shot
 from ._specs import Spec
@@ -95,7 +95,7 @@ def arm_from_environment() -> None:
     if dist is not None and dist.is_available() and dist.is_initialized():
         rank, size = dist.get_rank(), dist.get_world_size()
     else:
-        rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        rank, size = _settings.launched_as() or (0, 1)
     misfired = set()
 
     def tell(kind: str, value: Any) -> None:

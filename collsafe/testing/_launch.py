@@ -8,11 +8,12 @@ from datetime import timedelta
 
 from .. import _settings
 from . import _specs
+from ._mpiexec import MpiExec
 from ._outcomes import Outcomes
 from ._run import Run
 from ._server import Server
 
-BACKENDS = ("gloo", "nccl", None)
+BACKENDS = ("gloo", "nccl", "mpi", None)
 
 _server: Server | None = None
 _starting = threading.Lock()
@@ -28,11 +29,17 @@ def warm_server() -> Server:
         return _server
 
 
+def server_for(backend: str | None, ranks: int) -> Server | MpiExec:
+    return MpiExec(ranks) if backend == "mpi" else warm_server()
+
+
 def check_shape(ranks: object, backend: object) -> None:
     if isinstance(ranks, bool) or not isinstance(ranks, int) or ranks < 1:
         raise ValueError(f"ranks must be a whole number from 1, not {ranks!r}.")
     if backend not in BACKENDS:
-        raise ValueError(f'backend must be "gloo", "nccl" or None (the code makes its own group), not {backend!r}.')
+        raise ValueError(
+            f'backend must be "gloo", "nccl", "mpi" or None (the code makes its own group), not {backend!r}.'
+        )
 
 
 def launch(
@@ -52,7 +59,8 @@ def launch(
         fn: Takes no arguments. Closures and lambdas will do.
         ranks: How many processes.
         backend: That of the default process group, which exists when ``fn`` starts. With None there is none, and
-            the environment is set for ``init_process_group``.
+            the environment is set for ``init_process_group``. With ``"mpi"`` the ranks run under ``mpiexec``,
+            and mpi4py is imported.
         inject: Fault specs, such as ``"oom@backward:rank=1,step=3"``. Those in ``COLLSAFE_INJECT`` are added.
         timeout: Ranks that have not ended by then are reported as hung, and killed.
 
@@ -64,7 +72,7 @@ def launch(
         raise TypeError(f"launch needs a function, not {fn!r}. Write launch(train), not launch(train()).")
     check_shape(ranks, backend)
     seconds = _settings.seconds(timeout)
-    run = Run(warm_server(), ranks, backend, _specs.parse_all(inject) + _specs.from_environment())
+    run = Run(server_for(backend, ranks), ranks, backend, _specs.parse_all(inject) + _specs.from_environment())
     with run.started(fn):
         run.wait(seconds)
     run.check_faults_fired()

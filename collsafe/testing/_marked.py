@@ -18,6 +18,7 @@ from .. import _settings
 from .._protocol.text import duration, name_ranks, printable
 from . import _in_rank, _specs
 from ._launch import check_shape
+from ._mpiexec import MpiExec
 from ._outcomes import FaultNotFired, parse_dump
 from ._run import Run
 from ._server import Server
@@ -31,6 +32,11 @@ _IN_COLLECTIVE = re.compile(r"torch/(distributed|autograd|nn/parallel)/|collsafe
 
 def _options(n: Any = 2, *, backend: str | None = "gloo", timeout: float | timedelta = 60) -> tuple[Any, Any, Any]:
     return n, backend, timeout
+
+
+def is_on_mpi(item: pytest.Item) -> bool:
+    marker = item.get_closest_marker("ranks")
+    return marker is not None and marker.kwargs.get("backend") == "mpi"
 
 
 def _in_brief(report: pytest.TestReport, shown: pytest.TestReport | None) -> str:
@@ -53,7 +59,7 @@ class MarkedTest:
 
     def _plan(self) -> tuple[Run, float]:
         item, marker = self._item, self._item.get_closest_marker("ranks")
-        if marker is None or self._server is None:
+        if marker is None:
             pytest.fail("@pytest.mark.inject needs @pytest.mark.ranks(n) on the same test.", pytrace=False)
         try:
             try:
@@ -65,8 +71,10 @@ class MarkedTest:
             specs = [
                 spec for mark in item.iter_markers("inject") for arg in mark.args for spec in _specs.parse_all(arg)
             ]
-            return Run(self._server, size, backend, specs + _specs.from_environment()), _settings.seconds(timeout)
-        except (TypeError, ValueError) as error:
+            server = MpiExec(size) if backend == "mpi" else self._server
+            assert server is not None
+            return Run(server, size, backend, specs + _specs.from_environment()), _settings.seconds(timeout)
+        except (TypeError, ValueError, RuntimeError) as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
 
     def run(self) -> None:
@@ -77,7 +85,11 @@ class MarkedTest:
             run.echo = self._echo
         directory = _in_rank.temporary_directories(config).mktemp(re.sub(r"\W", "_", self._item.name)[:30])
         (directory / "shared").mkdir()
-        with run.started(functools.partial(_in_rank.run_test, self._item.nodeid, directory)):
+        test = functools.partial(_in_rank.run_test, self._item.nodeid, directory)
+        if is_on_mpi(self._item):
+            invocation = config.invocation_params
+            test = functools.partial(_in_rank.collect_and_run, invocation.args, invocation.dir, self._item.path, test)
+        with run.started(test):
             try:
                 self._wait(run, timeout)
             except pytest.fail.Exception:  # pytest-timeout's.

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import ctypes
 import faulthandler
+import importlib
 import os
 import pickle
 import random
@@ -74,14 +75,16 @@ def main(fds: list[int], server: int) -> None:
             raise
         kept_alive.append(error)  # With it, all that its frames hold: a group that was freed would close its sockets.
         tell("raised", _describe(error))
-        _leave_collsafe()
+        _leave_collsafe(error)
     else:
         tell(*outcome)
-        _leave_collsafe()
+        _leave_collsafe(None)
     with contextlib.suppress(EOFError):
         _parent.recv()
     atexit._run_exitfuncs()
     _flush()
+    if job.backend == "mpi" and (mpi := sys.modules.get("mpi4py.MPI")) and not mpi.Is_finalized():
+        mpi.Finalize()
     os._exit(0)
 
 
@@ -105,38 +108,57 @@ def _take_over_process(output: int, dumps: int, server: int) -> None:
 
 
 def _run(job: Job, listener: list[int]) -> Any:
-    import torch
-
     os.chdir(job.directory)
     sys.path[:] = job.path
-    os.environ.clear()
+    if job.backend != "mpi":  # There the environment is how the rank finds its job.
+        os.environ.clear()
     os.environ.update(job.environment)
     _describe_job(job)
-    torch.set_num_threads(1)
-    # Like fresh processes, and unlike forks, ranks must not share a random state that nobody seeded.
-    torch.default_generator.seed()
-    random.seed()
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
+    if job.backend == "mpi":
+        _join_mpi(job, listener)
+    else:
+        _reseed()
     function = pickle.loads(job.function)
     armed = list(zip(job.specs, pickle.loads(job.faults), strict=True))
-    _join(job, listener)
+    if job.backend != "mpi":
+        _join(job, listener)
     _injector.arm([(spec, fault) for spec, fault in armed if job.rank in spec.ranks(job.size)], tell, job.survey)
     return function()
 
 
-def _describe_job(job: Job) -> None:
+def _reseed() -> None:
+    """Like fresh processes, and unlike forks, ranks must not share a random state that nobody seeded."""
     import torch
 
+    torch.set_num_threads(1)
+    torch.default_generator.seed()
+    random.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+
+
+def _describe_job(job: Job) -> None:
     for name in [name for name in os.environ if name.startswith("TORCHELASTIC_") or name == "COLLSAFE_INJECT"]:
         del os.environ[name]
     numbers = {"RANK": job.rank, "LOCAL_RANK": job.rank, "WORLD_SIZE": job.size, "LOCAL_WORLD_SIZE": job.size}
     os.environ.update({name: str(number) for name, number in numbers.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(job.port), OMP_NUM_THREADS="1")
     os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
-    if job.backend == "gloo" or (job.backend is None and not torch.cuda.is_available()):
+    if job.backend == "gloo" or (job.backend is None and not importlib.import_module("torch").cuda.is_available()):
         # Without these, Accelerate and Trainer run a training of their own on each rank.
         os.environ.update(ACCELERATE_USE_CPU="true", DS_ACCELERATOR="cpu")
+
+
+def _join_mpi(job: Job, listener: list[int]) -> None:
+    for fd in listener:
+        os.close(fd)  # The port is for a process group that the code may make.
+    from mpi4py import MPI
+
+    if MPI.COMM_WORLD.size != job.size:
+        raise RuntimeError(
+            f"mpiexec started {job.size} ranks, but MPI sees {MPI.COMM_WORLD.size}. It belongs to another MPI library "
+            "than the one that mpi4py loads. Set COLLSAFE_MPIEXEC to the right command."
+        )
 
 
 def _join(job: Job, listener: list[int]) -> None:
@@ -207,12 +229,13 @@ def _describe(error: BaseException) -> tuple[bytes | None, str, str, tuple[str, 
     return data, summary, text, lineage(type(error))
 
 
-def _leave_collsafe() -> None:
+def _leave_collsafe(error: BaseException | None) -> None:
     """Peers in a block learn what they would from an exit, while the sockets stay open, as they would on NCCL."""
-    from .._backends.c10d import session
-
     _flush()
-    session.close_current()
+    if c10d := sys.modules.get("collsafe._backends.c10d.session"):
+        c10d.close_current()
+    if mpi := sys.modules.get("collsafe._backends.mpi.session"):
+        mpi.depart(error)
 
 
 def _flush() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
 import os
 import pickle
@@ -17,6 +18,7 @@ from typing import Any
 
 from .._backends import frames
 from . import _faults, _injector
+from ._mpiexec import MpiExec
 from ._outcomes import FaultNotFired, Outcome, Outcomes, parse_dump
 from ._server import Server
 from ._specs import Spec
@@ -50,7 +52,7 @@ class Rank:
 
 
 class Run:
-    def __init__(self, server: Server, size: int, backend: str | None, specs: Sequence[Spec]) -> None:
+    def __init__(self, server: Server | MpiExec, size: int, backend: str | None, specs: Sequence[Spec]) -> None:
         self._server, self._size, self._backend, self._specs = server, size, backend, list(specs)
         self._faults = {spec: _faults.find(spec.fault) for spec in specs}
         self._targets = {spec: spec.ranks(size) for spec in specs}
@@ -75,14 +77,15 @@ class Run:
             raise TypeError(f"The function, and all that it refers to, must be picklable: {error}") from None
         with self._server.lock, contextlib.ExitStack() as stack:
             self._server.wait_until_ready()
-            self._readers[self._server.connection] = self._read_server
+            for connection in self._server.connections:
+                self._readers[connection] = functools.partial(self._read_server, connection)
             stack.callback(self._finish)
             with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
                 port: int = listener.getsockname()[1]
                 for number in range(self._size):
                     self._start(number, [listener.fileno()] if number == 0 else [])
             for number, rank in enumerate(self.ranks):
-                variables = {**os.environ, **environment}
+                variables = {**({} if self._backend == "mpi" else os.environ), **environment}
                 job = Job(
                     work,
                     faults,
@@ -156,9 +159,11 @@ class Run:
         rank.dump += data
         return bool(data)
 
-    def _read_server(self) -> bool:
-        kind, number, value = self._server.receive()
+    def _read_server(self, connection: Connection[Any, Any]) -> bool:
+        kind, number, value = self._server.receive_from(connection)
         rank = self.ranks[number]
+        if kind == "lost" and rank.exited:
+            return False
         if kind == "started":
             rank.pid = value
             return True
@@ -173,7 +178,7 @@ class Run:
             outcome.exit_code = value
         if not rank.done:
             outcome.status, rank.ended_at = "killed" if outcome.signal else "exited", time.monotonic()
-        return True
+        return bool(kind != "lost")
 
     def _read_event(self, rank: Rank) -> bool:
         try:
@@ -208,7 +213,8 @@ class Run:
         asked = [rank for rank in self.ranks if not rank.done and rank.pid is not None]
         for rank in asked:
             rank.dump.clear()
-            os.kill(rank.pid or 0, DUMP_SIGNAL)
+            with contextlib.suppress(ProcessLookupError):  # mpiexec ends ranks by itself.
+                os.kill(rank.pid or 0, DUMP_SIGNAL)
         self._pump(_DUMP_WAIT, lambda: all(rank.dump or rank.done for rank in asked))
         size = -1
         while asked and size != (size := sum(len(rank.dump) for rank in asked)):
@@ -226,7 +232,8 @@ class Run:
     def _finish(self) -> None:
         for rank in self.ranks:
             self._readers.pop(rank.control, None)  # What peers say as they are killed is no part of the outcome.
-        self._readers.pop(self._server.connection, None)
+        for connection in self._server.connections:
+            self._readers.pop(connection, None)
         try:
             self._server.end_ranks()
             for _ in range(1000):

@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 
 _PRELOAD = (
     *("torch", "torch.distributed.fsdp", "torch._dynamo", "torch.distributed.optim"),
-    *("collsafe._backends.c10d.session", "collsafe.testing._rank", "collsafe.testing._sites"),
+    *("collsafe._backends.c10d.session", "collsafe.testing._rank", "collsafe.testing._torch_sites"),
 )
 _PRELOAD_IF_USED = ("pytest", "accelerate")
 _START_WAIT = 300.0
@@ -102,6 +102,13 @@ class Server:
         raise RuntimeError(
             "The process that starts ranks has died or does not answer. Its error, if any, is on stderr."
         )
+
+    @property
+    def connections(self) -> list[Connection[Any, Any]]:
+        return [self.connection]
+
+    def receive_from(self, connection: Connection[Any, Any]) -> Any:
+        return self.receive()
 
     def wait_until_ready(self) -> None:
         if not self._ready:

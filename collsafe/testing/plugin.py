@@ -37,7 +37,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     config = session.config
-    if not config.option.collectonly and any(item.get_closest_marker("ranks") for item in session.items):
+    forked = (item for item in session.items if item.get_closest_marker("ranks") and not _marked.is_on_mpi(item))
+    if not config.option.collectonly and not _in_rank.is_rank_of(config) and any(forked):
         _in_rank.temporary_directories(config).getbasetemp()  # Now, or each rank would make and clear its own.
         config.stash[_SERVER] = Server.fork(lambda: _in_rank.prepare(session))
         config.add_cleanup(config.stash[_SERVER].close)

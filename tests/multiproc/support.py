@@ -7,15 +7,13 @@ import socket
 import subprocess
 import sys
 import textwrap
-import time
-from types import SimpleNamespace
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
-import collsafe
+from ..contract.wires import fails as fails
+from ..contract.wires import until
 
 
 def check_groups(*groups):
@@ -30,25 +28,6 @@ def check_groups(*groups):
         gathered = [None] * len(ranks)
         dist.all_gather_object(gathered, dist.get_rank(), group=group)
         assert gathered == ranks
-
-
-@contextlib.contextmanager
-def fails(kind=ValueError, *, ranks, recoverable=True):
-    """Asserts that the body raises the agreed error, with exactly ``ranks`` as its causes."""
-    caught = SimpleNamespace()
-    with pytest.raises(kind) as info:
-        yield caught
-    caught.error = info.value
-    assert isinstance(caught.error, collsafe.RankError)
-    assert caught.error.ranks == sorted(ranks), str(caught.error)
-    assert caught.error.recoverable is recoverable, str(caught.error)
-
-
-def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
 
 
 def store():

@@ -95,6 +95,9 @@ class StoreTeam:
         members, outsiders = self._memberships[group.name]
         self.ledger.record(channel, flight.op, members, outsiders)
 
+    def connect(self, timeout: float) -> None:
+        """The monitor does that."""
+
     def enter(self, block: Block) -> None:
         session = self.session
         with session.lock:
