@@ -11,6 +11,8 @@ from typing import NamedTuple
 ANY_SOURCE = -1
 NOBODY = -2
 NEW_GROUP = "new_group"
+BATCHED = "batched"
+"""The option of a send or receive in a batch. NCCL may carry those on another communicator than single ones."""
 BLOCKING = (NEW_GROUP, "monitored_barrier_")
 """Kinds of operation that wait for the peers inside the call that issues them."""
 

@@ -14,7 +14,7 @@ UPDATED = "updated"
 """The fact that the step's update has finished."""
 
 _MAX_TRACEBACKS = 24
-_MAX_CAUSES = 1000
+_MAX_CAUSES = 100
 _MAX_PLACES = 8
 
 

@@ -9,14 +9,21 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import types
 import typing
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 MAX_BYTES = 6 << 20
 """Below the 8 MiB at which a TCPStore drops the connection."""
+
+_PLAIN_BYTES = 4096
+_PACKED = b"z"
+_STEPS = "+"
+_LONG = 32
 
 _T = TypeVar("_T")
 _Reader = Callable[[Any], Any]
@@ -30,7 +37,37 @@ def encode(message: object) -> bytes:
     data = json.dumps(message, default=_tagged, separators=(",", ":")).encode()
     if len(data) > MAX_BYTES:
         raise MalformedRecord(f"a {type(message).__name__} of {len(data)} bytes is over the limit of {MAX_BYTES}")
-    return data
+    if len(data) <= _PLAIN_BYTES:
+        return data
+    # Every rank reads an event, so one that lists thousands of ranks must not grow with their number.
+    steps = json.dumps(_as_steps(json.loads(data)), separators=(",", ":")).encode()
+    return min(data, _PACKED + zlib.compress(min(steps, data, key=len), 1), key=len)
+
+
+def _as_steps(value: Any) -> Any:
+    """Long lists of integers as their differences, which for ranks are nearly all the same."""
+    if isinstance(value, dict):
+        return {name: _as_steps(each) for name, each in value.items()}
+    if not isinstance(value, list):
+        return value
+    if len(value) > _LONG and all(type(each) is int for each in value):
+        return {_STEPS: [after - before for before, after in itertools.pairwise([0, *value])]}
+    return [_as_steps(each) for each in value]
+
+
+def _from_steps(record: dict[str, Any]) -> Any:
+    if _STEPS not in record:
+        return record
+    return list(itertools.accumulate(_expect(int, each) for each in _expect(list, record[_STEPS])))
+
+
+def _parse(data: bytes) -> Any:
+    is_packed = data.startswith(_PACKED)
+    if is_packed:
+        data = zlib.decompressobj().decompress(data[1:], MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_BYTES} bytes")
+    return json.loads(data, object_hook=_from_steps) if is_packed else json.loads(data)
 
 
 def encode_with_pages(message: Any, limit: int = MAX_BYTES) -> bytes:
@@ -50,10 +87,8 @@ def _tagged(value: Any) -> dict[str, list[object]]:
 
 def decode(data: bytes, kind: type[_T]) -> _T:
     try:
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_BYTES} bytes")
-        message: _T = _reader(typing.cast(Any, kind))(json.loads(data))
-    except (ValueError, RecursionError, OverflowError) as error:
+        message: _T = _reader(typing.cast(Any, kind))(_parse(data))
+    except (ValueError, RecursionError, OverflowError, zlib.error) as error:
         raise MalformedRecord(f"expected a {kind.__name__}, found {data[:60]!r} ({error})") from None
     return message
 

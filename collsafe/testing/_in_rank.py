@@ -127,7 +127,7 @@ class _Afresh:
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None, None, None]:
         for implementation in session.config.hook.pytest_sessionfinish.get_hookimpls():
             is_wrapper = implementation.wrapper or implementation.hookwrapper
-            implementation.function = _pass_through if is_wrapper else lambda *args: None
+            implementation.function = _pass_through if is_wrapper else lambda *args: None  # type: ignore[misc]
         return (yield)
 
 

@@ -16,7 +16,8 @@ from ._sites import Visit
 
 def install(visit: Visit) -> None:
     """MPI knows no optimizer, so the collectives are numbered through the whole run, all in step 0."""
-    numbers, inside = itertools.count(), []
+    numbers = itertools.count()
+    inside: list[object] = []
 
     def around(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if inside:  # A guarded communicator calls the one that it was made from.
@@ -47,7 +48,8 @@ def install(visit: Visit) -> None:
         return type(base.__name__, (base,), methods)
 
     def spied(comm: Any) -> Any:
-        return spied_class(type(comm))(comm) if comm and type(comm).__module__ == MPI.__name__ else comm
+        base: Any = type(comm)
+        return spied_class(base)(comm) if comm and base.__module__ == MPI.__name__ else comm
 
     _hooks.around_mpi = around
     vars(MPI)["COMM_WORLD"] = spied(MPI.COMM_WORLD)

@@ -123,8 +123,9 @@ class MpiExec:
             with contextlib.suppress(OSError):
                 while wait([keeper], max(0, deadline - time.monotonic())) and keeper.recv(4096):
                     pass
-        for each in (*self._keepers.values(), *self.connections):
-            each.close()
+            keeper.close()
+        for connection in self.connections:
+            connection.close()
         self._process.terminate()
         try:
             self._process.wait(_END_WAIT)

@@ -81,10 +81,10 @@ def main(fds: list[int], server: int) -> None:
         _leave_collsafe(None)
     with contextlib.suppress(EOFError):
         _parent.recv()
+    if job.backend == "mpi":
+        sys.exit(0)  # MPI signs off in an exit hook of the C library, or else mpiexec kills the others.
     atexit._run_exitfuncs()
     _flush()
-    if job.backend == "mpi" and (mpi := sys.modules.get("mpi4py.MPI")) and not mpi.Is_finalized():
-        mpi.Finalize()
     os._exit(0)
 
 

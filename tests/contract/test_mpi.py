@@ -437,7 +437,11 @@ def test_a_framework_job_that_mpiexec_started(mpiexec, example, request):
         ranks + (request.config.rootpath / "examples" / example).read_text(),
         ranks=2,
         COLLSAFE_INJECT="oom@backward:rank=1,step=1",
-        MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1,
-        ACCELERATE_USE_CPU="true", DS_ACCELERATOR="cpu",
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=free_port(),
+        GLOO_SOCKET_IFNAME="lo",
+        OMP_NUM_THREADS=1,
+        ACCELERATE_USE_CPU="true",
+        DS_ACCELERATOR="cpu",
     )
     assert result.returncode == 0 and "rank 1 raised OutOfMemoryError" in result.stderr, result.stderr

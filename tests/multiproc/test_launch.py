@@ -197,8 +197,10 @@ def is_running(pid):
 @pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGKILL])
 def test_nothing_is_left_behind(ending, tmp_path):
     script = f"""
-    import os, subprocess, time
+    import os, signal, subprocess, time
     from collsafe.testing import launch
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in a shell's background inherits it ignored.
 
     def work():
         child = subprocess.Popen(["sleep", "1000"])

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import collsafe
-from collsafe._backends.c10d import summing, tap
+from collsafe._backends.c10d import tap, tree
 
 from .support import batch, check_groups, ddp, fails, make_model, store, until
 
@@ -52,7 +52,7 @@ def test_any_rank(rank):
 
 @pytest.mark.parametrize("fan_in", [2, 16])
 def test_reduce_metrics(fan_in, rank, monkeypatch):
-    monkeypatch.setattr(summing, "_FAN_IN", fan_in)
+    monkeypatch.setattr(tree, "FAN_IN", fan_in)
     own = [
         {"loss": 1, "rare": None, "never": None, "nan": 1.0, "inf": 0},
         {"inf": math.inf, "nan": math.nan, "rare": numpy.float16(5), "loss": torch.tensor([2.0]).bfloat16(), 7: True},
@@ -83,7 +83,7 @@ def test_a_bad_metric_raises_on_all(metrics, kind, rank):
 
 
 def test_the_helpers_use_no_collective_and_leave_no_keys(rank, monkeypatch):
-    monkeypatch.setattr(summing, "_FAN_IN", 2)
+    monkeypatch.setattr(tree, "FAN_IN", 2)
     counts = []
     for _ in range(2):
         tap.spy = lambda request, issue: pytest.fail(f"issued {request}")

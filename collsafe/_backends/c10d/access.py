@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import torch.distributed as dist
@@ -18,6 +19,8 @@ from .tcpstore import TcpStore, speaks_protocol
 _GUESTS = "collsafe/guests"
 """Counts the ranks that have teams without the store's host, and so may go on after it has finished."""
 _SIGNS_OF_LIFE = "collsafe/guests/alive"
+_BESIDE_AGENT = "collsafe/beside-agent"
+"""How many ranks torchrun's first agent has, which is the one that hosts the store."""
 _LEASE = 60.0
 _REPLY_WAIT = 2.0
 
@@ -36,8 +39,11 @@ class StoreAccess:
         self._is_guest, self._renewed_at = False, 0.0
         self.host: int | None = None
         """The rank in whose process the store lives."""
+        self.lost_with_it: Sequence[int] = ()
+        """The other ranks that are out of reach when the store is."""
         if isinstance(store, dist.TCPStore):
             self.host = None if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
+            self.lost_with_it = () if self.host is None else (self.host,)
             self._address = (store.host, store.port)
             with contextlib.suppress(StoreLost):  # Then the monitor finds it lost too, and says so.
                 if not speaks_protocol(self._address):
@@ -51,6 +57,15 @@ class StoreAccess:
         # torch's TCP client is locked while torch waits on it. A FileStore's clone would delete the file too early.
         store = self._store
         return PollingStore(store.clone() if isinstance(store, dist.TCPStore) else store, waker)  # type: ignore[attr-defined]
+
+    def find_agents_ranks(self, store: Store) -> None:
+        """From a monitor, before and after its team has formed. Rank 0 tells, and those of other hosts read."""
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            return
+        if self._rank == 0:
+            store.set(_BESIDE_AGENT, os.environ.get("LOCAL_WORLD_SIZE", "").encode())
+        elif store.has(_BESIDE_AGENT) and re.fullmatch(rb"\d{1,4}", count := store.get([_BESIDE_AGENT])[0]):
+            self.lost_with_it = range(int(count)) if self._rank >= int(count) else ()
 
     def needed_without_host(self, needed: bool) -> None:
         if needed and self.host is not None and not self._is_guest:

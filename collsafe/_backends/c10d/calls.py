@@ -31,6 +31,7 @@ class Request(NamedTuple):
     peer: int = NOBODY
     """The group rank at the other end of a send or receive."""
     tag: int = 0
+    queued: bool = False
 
 
 class Layout:

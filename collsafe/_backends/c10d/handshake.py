@@ -2,12 +2,13 @@
 
 Keys outlive a torchrun restart, and group names repeat, so anything found in the store may be from an earlier life.
 The first rank publishes a random prefix, and opens it once all ranks have signed its roster. A prefix that was opened
-in an earlier life has every signature already, so a rank that finds its own there twice knows it for stale. One that
+in an earlier life has every signature already, so a rank that finds its own there knows it for stale. One that
 was not opened then never will be.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 
@@ -15,10 +16,10 @@ from ..._protocol import wire
 from ..._protocol.messages import Answer
 from .. import processes
 from .keys import Keys
-from .store import Store
+from .store import TICK, Store
 
 _SLOWEST_POLL = 0.05
-_Waiting = Callable[[Keys | None, list[int]], None]
+_Waiting = Callable[[Keys | None, Callable[[], list[int]]], None]
 
 
 def lead_key(team: str) -> str:
@@ -29,36 +30,45 @@ def machine_key(keys: Keys) -> str:
     return keys[f"machine/{processes.machine()}"]
 
 
-def join(store: Store, team: str, ranks: Sequence[int], own: Answer, waiting_for: _Waiting) -> Keys:
-    """``waiting_for`` is told at every turn what was signed and who is missing, and bounds the wait by raising."""
+def join(
+    store: Store, team: str, ranks: Sequence[int], own: Answer, signing: Callable[[Keys], None], waiting_for: _Waiting
+) -> Keys:
+    """``signing`` is called before each prefix is signed. ``waiting_for`` is told at every turn what was signed and how
+    to find who is missing, and bounds the wait by raising."""
     lead, leads = lead_key(team), own.rank == ranks[0]
     if leads:
         store.set(lead, os.urandom(8))
     keys, fresh, pause = Keys(lead), False, 0.001
+
+    def missing() -> list[int]:
+        signed = set(_roster(store, keys) if fresh else ranks)
+        return [rank for rank in ranks if rank not in signed] or [ranks[0]]
+
     while True:
-        missing = [ranks[0]]
-        if store.has(lead) and (latest := Keys(f"collsafe/{team}/{store.get([lead])[0][:8].hex()}")) != keys:
-            keys = latest
-            fresh = _sign(store, keys, own)
-        if fresh:
-            signed = set(_roster(store, keys))
-            missing = [rank for rank in ranks if rank not in signed]
-        if leads and not missing:
-            store.set(keys["open"], b"1")
-        if store.wait(keys["open" if fresh else "never"], pause):
-            return keys
-        waiting_for(keys if fresh else None, missing or [ranks[0]])
+        if store.wait(lead, TICK):
+            if (latest := Keys(f"collsafe/{team}/{store.get([lead])[0][:8].hex()}")) != keys:
+                signing(keys := latest)
+                fresh = _sign(store, keys, own)
+            if leads and store.add(keys["signed"], 0) == len(ranks):
+                store.set(keys["open"], b"1")
+            if store.wait(keys["open" if fresh else "never"], pause):
+                return keys
+        waiting_for(keys if fresh else None, missing)
         # Followers are woken when it opens. They look again only in case the prefix is replaced.
-        pause = min(2 * pause, _SLOWEST_POLL * (10 if fresh and not leads else 1))
+        slowest = _SLOWEST_POLL * (1 if leads else (10 if fresh else 1) * (1 + len(ranks) // 64))
+        pause = min(2 * pause, slowest) if leads or not fresh else slowest
 
 
 def _sign(store: Store, keys: Keys, own: Answer) -> bool:
-    store.set(keys.answer(own.rank), wire.encode(own))
+    signature = wire.encode(dataclasses.replace(own, site=os.urandom(8).hex()))
+    if store.claim(keys.answer(own.rank), signature) != signature:
+        return False
     started = processes.machine() and processes.start_time(os.getpid())
     if started:
         store.append(machine_key(keys), f"{own.rank}:{os.getpid()}:{started} ".encode())
     store.append(keys["roster"], f"{own.rank} ".encode())
-    return _roster(store, keys).count(own.rank) == 1
+    store.add(keys["signed"], 1)
+    return True
 
 
 def _roster(store: Store, keys: Keys) -> list[int]:

@@ -59,6 +59,19 @@ def registered_groups() -> list[dist.ProcessGroup]:
     return list(distributed_c10d._world.pg_names)
 
 
+def open_batches() -> dict[dist.ProcessGroup, Any]:
+    """The groups that are inside ``_coalescing_manager``, as they are in ``batch_isend_irecv`` on NCCL."""
+    return distributed_c10d._world.pg_coalesce_state
+
+
+def batch(group: dist.ProcessGroup, device: torch.device) -> Any:
+    return distributed_c10d._coalescing_manager(group, device)
+
+
+def end_batch(group: dist.ProcessGroup, device: torch.device) -> None:
+    group._end_coalescing(device)
+
+
 def backend_of(group: dist.ProcessGroup, device: str) -> Any:
     """The backend that serves tensors on ``device``, or None."""
     try:

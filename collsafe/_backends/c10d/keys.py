@@ -28,11 +28,8 @@ class Keys:
         """What is left of a meeting once it is over. Whoever decides the next one deletes it."""
         return [self.votes(meeting), self.gate(meeting), self.total(meeting)]
 
-    def filed(self, meeting: int, round_: Round) -> str:
+    def reports(self, meeting: int, round_: Round) -> str:
         return f"{self.prefix}/{meeting}/{round_.value}"
-
-    def report(self, meeting: int, round_: Round, rank: int) -> str:
-        return f"{self.prefix}/{meeting}/{round_.value}/{rank}"
 
     def event(self, index: int) -> str:
         return f"{self.prefix}/log/{index}"

@@ -10,6 +10,7 @@ import dataclasses
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..._protocol import rounds, wire
@@ -32,11 +33,13 @@ from ..._protocol.tally import Standing
 from ..._protocol.text import first_line
 from .. import ending, frames
 from . import groups, handshake, release
+from .hub import Hub
 from .keys import Keys
 from .rollcall import POLL, RollCaller
 from .sight import Lookout
 from .solitude import Solitude
 from .store import TICK, StoreLost, Waker
+from .tree import Tree
 
 if TYPE_CHECKING:
     from .team import StoreTeam
@@ -46,6 +49,8 @@ _ISSUE_WAIT = 0.25
 _FATAL_HEARD_WAIT = 0.3
 _DOOM_WAIT = 5.0
 _LINGER = 3.0
+_LATE_JOIN = 1.0
+"""How long a rank that is exiting still tries to join, so that it can say farewell."""
 _FAILURE_IS_RECENT = 60.0
 HOST_WAIT = 2.0
 FAREWELL_WAIT = _LINGER + HOST_WAIT + 0.5
@@ -89,7 +94,7 @@ class Monitor:
 
     def report_silence(self) -> None:
         """Another connection to the store gets no reply."""
-        self._solitude.missing(self._store_hosts(), "its store does not reply", self._gone(), regardless=True)
+        self._solitude.missing(self._store_hosts, "its store does not reply", self._gone(), regardless=True)
 
     def inquire(self, reason: str) -> Verdict | None:
         return None if self._caller is None else self._caller.inquire(reason, self.wake)
@@ -110,9 +115,13 @@ class Monitor:
             return []
         number = team.member.meeting.number
         return [
-            *(handshake.lead_key(team.name), handshake.machine_key(keys), keys["open"], keys["roster"]),
-            *(keys.answer(team.rank), *keys.of_meeting(number), *keys.of_meeting(number - 1)),
-            *(key for each in Round for key in (keys.filed(number, each), keys.report(number, each, team.rank))),
+            *(handshake.lead_key(team.name), handshake.machine_key(keys), keys["open"], keys["roster"], keys["signed"]),
+            *(
+                *Tree(keys["answer"], team.ranks).keys_on_path(team.index),
+                *keys.of_meeting(number),
+                *keys.of_meeting(number - 1),
+            ),
+            *(key for each in Round for key in Tree(keys.reports(number, each), team.ranks).keys_on_path(team.index)),
             *(keys.event(index) for index in range(max(0, self._cursor - 16), self._cursor + 1)),
             *team.strictness.take_keys(everything=True),
         ]
@@ -139,13 +148,26 @@ class Monitor:
     def _join(self) -> Keys:
         team = self._team
 
-        def waiting_for(keys: Keys | None, missing: list[int]) -> None:
+        def signing(keys: Keys) -> None:
+            team.hub.close()
+            team.hub = Hub(keys.prefix if len(team.ranks) > 2 else "")  # Between two ranks it would only add a hop.
+
+        def waiting_for(keys: Keys | None, missing: Callable[[], list[int]]) -> None:
             team.joining = keys
-            self._check_stop()
+            if self._farewell is None or self._stop_by is None:
+                self._check_stop()
+            elif time.monotonic() > self._stop_by - FAREWELL_WAIT + _LATE_JOIN:
+                if keys is not None:  # Or those who come later would take this rank for lost.
+                    self._store.set(keys.answer(team.rank), wire.encode(self._farewell))
+                    self._store.has(keys["open"])
+                raise _Stopped
             self._solitude.missing(missing, "it has not reached its first block on this group")
 
         own = Answer(-1, team.rank, team.session.host, "running")
-        keys = team.joining = handshake.join(self._store, team.name, team.ranks, own, waiting_for)
+        team.session.access.find_agents_ranks(self._store)
+        keys = team.joining = handshake.join(self._store, team.name, team.ranks, own, signing, waiting_for)
+        team.session.access.find_agents_ranks(self._store)
+        team.hub.open()
         self._caller = RollCaller(team, self._lookout, self._store, keys)
         self._caller.neighbours = handshake.neighbours(self._store, keys)
         team.keys = keys
@@ -180,7 +202,8 @@ class Monitor:
         if keys is not None and self._host_leaving is None and self._stop_by is None:
             with contextlib.suppress(StoreLost):
                 number = self._team.member.meeting.number
-                for key in (keys.votes(number), *(keys.filed(number, each) for each in Round)):
+                trees = [Tree(keys.reports(number, each), self._team.ranks) for each in Round]
+                for key in (keys.votes(number), *(each.arrivals(each.root) for each in trees)):
                     if self._store.has(key) and not (value := self._store.get([key])[0]).isdigit():
                         raise wire.MalformedRecord(f"expected a number, found {value[:60]!r}")
         return str(error)
@@ -206,10 +229,10 @@ class Monitor:
     def _patience(self) -> None:
         if self._stop_by is not None and time.monotonic() > self._stop_by:
             raise _Stopped
-        self._solitude.missing(self._store_hosts(), "its store does not reply", self._gone())
+        self._solitude.missing(self._store_hosts, "its store does not reply", self._gone())
 
     def _store_hosts(self) -> list[int]:
-        return [] if self._team.session.store_host is None else [self._team.session.store_host]
+        return list(self._team.session.access.lost_with_it)
 
     def _gone(self) -> tuple[int, ...]:
         return self._caller.gone() if self._caller else ()
@@ -286,16 +309,14 @@ class Monitor:
             path = [block.name for block in team.strand.blocks_of(team)]
         if round_ is Round.FREEZE:
             team.strand.waker.wake()  # It may be waiting at the exit of an inner block.
-        self._store.set(keys.report(meeting.number, round_, team.rank), data)
-        if self._store.add(keys.filed(meeting.number, round_), 1) == len(team.ranks):
-            report_keys = [keys.report(meeting.number, round_, rank) for rank in team.ranks]
-            reports: list[object] = [
-                wire.decode(each, rounds.REPORT_TYPES[round_]) for each in self._store.get(report_keys)
-            ]
+        tree, kind = Tree(keys.reports(meeting.number, round_), team.ranks), rounds.REPORT_TYPES[round_]
+        records = tree.climb(self._store, team.index, data, lambda records: tree.bundle(records, kind))
+        if records is not None:
+            reports = tree.reports(records, kind)
             name = path[meeting.level - 1] if 0 < meeting.level <= len(path) else ""
             conclusion = rounds.conclude(round_, meeting, team.ranks, name, reports)
-            stale = keys.of_meeting(meeting.number - 1) if isinstance(conclusion, Passed | Final) else []
-            self._store.delete([*report_keys, keys.filed(meeting.number, round_), *stale])
+            if isinstance(conclusion, Passed | Final):
+                self._store.delete(keys.of_meeting(meeting.number - 1))
             if round_ in (Round.AUDIT, Round.CONSENT):
                 self._sweep(self._opened_round)
             with lock:
@@ -315,7 +336,8 @@ class Monitor:
             if team.exposed:
                 if not release.secure(team, self._age(meeting, "exposed") > release.LEEWAY):
                     return None
-                team.saved.save(team)
+                if not plan.problem:
+                    team.saved.save(team)
             return Release()
         # An operation that is being issued may yet be refused for a bad argument, and then it does not count.
         unsure = any(not flight.op.awaited for flight in team.session.flights.issuing)
@@ -331,6 +353,7 @@ class Monitor:
         blocks, pages, live = strand.blocks_of(team), team.ledger.pages(), groups.by_name()
         broken = strand.broken or team.dead_link
         problem = broken and f"a connection failed: {first_line(broken)}"
+        problem = strand.poisoned or problem
         if any(not flight.group.ranks and team.ledger in flight.ledgers for flight in session.flights):
             problem = "an operation is open on a group that torch.distributed does not know, so it has no stand-in"
         around = [owner for owner, _ in strand.blocks]

@@ -14,7 +14,7 @@ from ..._protocol.member import Round
 from ..._protocol.messages import Account, Consent, Verdict
 from ..._protocol.text import first_line
 from ..base import Block, Unwind
-from . import standins
+from . import devices, standins
 from .store import StoreLost
 
 if TYPE_CHECKING:
@@ -55,12 +55,14 @@ def recover(team: StoreTeam, block: Block) -> tuple[Verdict, Callable[[], None]]
     if plan is None or meeting.level < team.member.depth:
         raise strand.unwind()
 
+    strand.free_frames()
     inner, problem = _stop_inner_teams(team)
     works: list[dist.Work] = []
     if plan.problem:
         wait_until(lambda: session.aborted)
     else:
         with _filling(team):
+            devices.close_batches()
             works = standins.catch_up(plan, team.rank)
     place = strand.place or "reached the end of the block"
     offer(Round.ACCOUNT, Account(team.rank, strand.causes, place, problem, tuple(block.state.facts())))
@@ -119,7 +121,8 @@ def _filling(team: StoreTeam) -> Iterator[None]:
     """Lets this thread through the freeze. Peers count on what it issues, so only a roll call can end a failure."""
     team.filler = threading.get_ident()
     try:
-        yield
+        with devices.ready_for_stand_ins():
+            yield
         return
     except Unwind:
         if not team.session.fatal:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ... import _settings
-from ..._protocol import diagnosis, wire
+from ..._protocol import bundles, diagnosis, wire
 from ..._protocol.messages import Alarm, Answer, Body, Fatal, Notice, RollCall, Verdict
 from ..._protocol.text import duration
 from .. import processes
@@ -17,6 +17,7 @@ from . import connections, groups, internals
 from .keys import Keys
 from .sight import Lookout, Sight
 from .store import Store
+from .tree import SPLIT, Node, Tree, merged
 
 if TYPE_CHECKING:
     from .team import StoreTeam
@@ -27,7 +28,7 @@ MAX_PROBED = 8
 _COVERED = 0.7
 """A call that comes this long into a wait can prove something about it."""
 _ANSWER_WAIT = 0.75
-_INQUIRY_WAIT = 3.0
+_INQUIRY_WAIT = 2.25
 _ANSWER_BYTES = 1 << 18
 _RETRY = 0.3
 _GROUP_TIMEOUT_SHARE = 0.75
@@ -38,6 +39,7 @@ class _Call:
     index: int
     began: float
     state: tuple[object, ...]
+    awaited: list[Node]
     answers: dict[int, Answer] = field(default_factory=dict)
     hosts: dict[int, str] = field(default_factory=dict)
 
@@ -45,6 +47,8 @@ class _Call:
 class RollCaller:
     def __init__(self, team: StoreTeam, lookout: Lookout, store: Store, keys: Keys) -> None:
         self._team, self._lookout, self._store, self._keys = team, lookout, store, keys
+        self._tree = Tree(keys["answer"], team.ranks)
+        self._answer_wait = _ANSWER_WAIT + len(team.ranks) / 512
         self.neighbours: dict[int, tuple[int, str]] = {}
         self.call: _Call | None = None
         self._interval = 2.0 + len(team.ranks) / 256
@@ -61,7 +65,7 @@ class RollCaller:
         self._inquiries.append((reason, reply))
         wake()
         try:
-            return reply.get(timeout=_INQUIRY_WAIT)
+            return reply.get(timeout=_INQUIRY_WAIT + self._answer_wait)
         except queue.Empty:
             return None
 
@@ -73,7 +77,7 @@ class RollCaller:
         if isinstance(body, RollCall):
             self._last_call = now
             if mine:
-                self.call = _Call(index, now, self._state())
+                self.call = _Call(index, now, self._state(), self._tree.children(self._tree.root))
             self._answer(index)
         elif isinstance(body, Notice):
             self._noticed_at, self._noticed_idle, self.notice = now, body.idle, None
@@ -83,6 +87,14 @@ class RollCaller:
     def _answer(self, index: int) -> None:
         answer = self._lookout.answer(index, self.gone())
         self._store.set(self._keys.answer(self._team.rank), wire.encode_with_pages(answer, _ANSWER_BYTES))
+        # Every rank answers every call, so a node's counter comes round once for each. The keys stay, and a bundle says
+        # itself which calls it answers, so a rank that is silent or behind only makes the caller look further down.
+        tree, store = self._tree, self._store
+        for _, parent in tree.path(self._team.index):
+            if parent == tree.root or store.add(tree.arrivals(parent), 1) % len(tree.children(parent)):
+                break
+            records = tree.read_children(store, parent)
+            store.set(tree.key(parent), merged(records, lambda records: tree.bundle(records, Answer)))
 
     def _state(self) -> tuple[object, ...]:
         meeting = self._team.member.meeting
@@ -114,17 +126,13 @@ class RollCaller:
         """Read the answers that have come, and conclude once no more are to be expected."""
         call, team = self.call, self._team
         assert call is not None
-        awaited = [rank for rank in team.ranks if rank not in call.answers]
-        for rank, data in zip(awaited, self._store.get([self._keys.answer(rank) for rank in awaited]), strict=True):
-            answer = wire.decode(data, Answer)
-            call.hosts[rank] = answer.host
-            if answer.call >= call.index or answer.state == "left":
-                call.answers[rank] = answer
-        silent = [rank for rank in awaited if rank not in call.answers]
         took = self._lookout.clock.now() - call.began
+        call.awaited = self._read(call, call.awaited, descend=took >= self._answer_wait)
+        silent = [rank for rank in team.ranks if rank not in call.answers]
         gone = {rank for answer in call.answers.values() for rank in answer.gone}
-        if not gone.issuperset(silent) and took < _ANSWER_WAIT:
+        if not gone.issuperset(silent) and took < self._answer_wait:
             return
+        took = self._lookout.clock.now() - call.began
         self.call = None
         if not silent and all(answer.state != "left" for answer in call.answers.values()):
             sweep(call.index)
@@ -136,6 +144,32 @@ class RollCaller:
         with team.session.lock:
             if self._state() == call.state:  # Otherwise the answers tell of a moment that has passed.
                 self._act(roll, sight)
+
+    def _read(self, call: _Call, nodes: list[Node], descend: bool) -> list[Node]:
+        """Returns the nodes that have no answers to this call yet."""
+        tree, store = self._tree, self._store
+        ready = [node for node in nodes if not node.level or store.has(tree.key(node))]
+        awaited = [node for node in nodes if node not in ready]
+        for node, data in zip(ready, store.get([tree.key(node) for node in ready]) if ready else (), strict=True):
+            if not node.level:
+                answers = {tree.ranks[node.place]: wire.decode(data, Answer)}
+            elif data == SPLIT:
+                awaited += self._read(call, tree.children(node), descend)
+                continue
+            else:
+                answers = bundles.expand(tree.bundle([(node, data)], Answer))
+            if not all(isinstance(answer, Answer) for answer in answers.values()):
+                raise wire.MalformedRecord("expected answers to a roll call")
+            call.hosts |= {rank: answer.host for rank, answer in answers.items()}
+            if all(answer.call >= call.index or answer.state == "left" for answer in answers.values()):
+                call.answers |= answers
+            else:
+                awaited.append(node)
+        if not descend:
+            return awaited
+        return [
+            left for node in awaited for left in (self._read(call, tree.children(node), True) if node.level else [node])
+        ]
 
     def _act(self, roll: diagnosis.Roll, sight: Sight) -> None:
         member, now = self._team.member, self._lookout.clock.now()

@@ -31,6 +31,7 @@ from .store import Patience, Store, StoreLost, Waker
 from .strand import Strand
 from .team import StoreTeam
 from .traffic import Traffic
+from .tree import Tree
 
 _current: Session | None = None
 _creating = threading.Lock()
@@ -120,7 +121,8 @@ class Session:
             with contextlib.suppress(StoreLost), self.access.brief_connection() as store:
                 assert team.keys is not None
                 if store.add(team.keys["retired"], 1) == len(team.ranks):
-                    answers = map(team.keys.answer, team.ranks)
+                    tree = Tree(team.keys["answer"], team.ranks)
+                    answers = {key for index in range(len(team.ranks)) for key in tree.keys_on_path(index)}
                     store.delete([*team.monitor.leftover_keys(), *answers, team.keys["retired"]])
 
     def retire(self, teams: Sequence[StoreTeam], farewell: Answer | None = None) -> None:

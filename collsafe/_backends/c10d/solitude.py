@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ... import _settings
@@ -41,11 +41,14 @@ class Solitude:
         name = next((block.name for block in strand.blocks_of(self._team)[::-1]), "")
         self._team.session.fail(Verdict((cause, *strand.causes), name, problem=problem))
 
-    def missing(self, ranks: Sequence[int], where: str, gone: Sequence[int] = (), regardless: bool = False) -> None:
-        """``ranks`` are needed, and cannot be asked. ``where`` says what they have failed to do."""
+    def missing(
+        self, find: Callable[[], Sequence[int]], where: str, gone: Sequence[int] = (), regardless: bool = False
+    ) -> None:
+        """``find`` gives ranks that are needed, and cannot be asked. ``where`` says what they have failed to do."""
         sight = self._waiting(regardless=regardless)
         if sight is None:
             return
+        ranks = find()
         lost, now = set(gone) & set(ranks), self._lookout.clock.now()
         if now - self._probed_at >= _PROBE_INTERVAL:
             self._probed_at = now
@@ -75,9 +78,10 @@ class Solitude:
                 roll = diagnosis.Roll(team.ranks, team.rank, {own.rank: own, farewell.rank: farewell}, {}, 0)
                 if isinstance(found := diagnosis.diagnose(roll, math.inf), Fatal):
                     team.session.fail(found.verdict)
-        elif team.session.store_host is not None:
-            evidence = f"the store that it hosts is gone ({reason})"
-            self._fail(diagnosis.lost([team.session.store_host], {}, evidence), "a rank is gone")
+        elif hosts := team.session.access.lost_with_it:
+            store = "on their host" if team.session.store_host is None else "that it hosts"
+            evidence = f"the store {store} is gone ({reason})"
+            self._fail(diagnosis.lost(hosts, {}, evidence), "a rank is gone")
         else:
             message = f"rank {team.rank} lost the job's store ({reason}): its launcher or its host is gone"
             self._fail(verdict.diagnosed(RankLostError, [team.rank], {}, message), "the store is gone")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ..._protocol.messages import Fill, Plan
-from ..._protocol.ops import NEW_GROUP, Call, Spec
+from ..._protocol.ops import BATCHED, NEW_GROUP, Call, Spec
 from ..._protocol.wire import MalformedRecord
 from . import connections, groups, internals
 from .calls import KNOWN
@@ -35,14 +36,33 @@ _IN_PLACE = {
 def catch_up(plan: Plan, rank: int) -> list[dist.Work]:
     """Issue this rank's stand-ins. They are waited for only once all ranks have, so that no timeout is at stake."""
     works = []
-    for fill in plan.fills:
-        if rank in fill.behind:
-            work = _issue(fill, rank)
+    for batched_on, fills in itertools.groupby((fill for fill in plan.fills if rank in fill.behind), _batch_of):
+        if batched_on is not None:
+            # All in one batch, in which their order cannot deadlock.
+            held: list[object] = []
+            with internals.batch(_live(batched_on[0]), torch.empty(0, device=batched_on[1]).device):
+                for fill in fills:
+                    _issue(fill, rank, held)
+            continue
+        for fill in fills:
+            work = _issue(fill, rank, [])
             if work is not None and fill.issued[0][1].queued:
                 work.wait()  # Only orders the streams, so that the next stand-in can reuse the memory.
             elif work is not None:
                 works.append(work)
     return works
+
+
+def _batch_of(fill: Fill) -> tuple[str, str] | None:
+    call = fill.issued[0][1].call
+    return (fill.channel.group, call.device) if call.options == (BATCHED,) else None
+
+
+def _live(name: str) -> Any:
+    group = groups.by_name().get(name)
+    if group is None:
+        raise RuntimeError("a peer is using a process group that this rank has destroyed")
+    return group
 
 
 def confirm(plan: Plan, works: Sequence[dist.Work]) -> None:
@@ -92,20 +112,20 @@ def _options(name: str, call: Call) -> Any:
     return options
 
 
-def _issue(fill: Fill, rank: int) -> Any:
+def _issue(fill: Fill, rank: int, held: list[object]) -> Any:
+    """``held`` gets the tensors of a send or receive, which in a batch must live until the batch is launched."""
     call = fill.issued[0][1].call
     if call.kind == NEW_GROUP:
         return _make_group([op.call for _, op in fill.issued], rank)
     if call.kind not in KNOWN and call.kind not in _IN_PLACE:
         raise MalformedRecord(f"{call.kind!r} has no stand-in")
-    group: Any = groups.by_name().get(fill.channel.group)
-    if group is None:
-        raise RuntimeError("a peer is using a process group that this rank has destroyed")
+    group = _live(fill.channel.group)
     ranks = groups.describe(group).ranks
     if fill.channel.point_to_point:
         issuer = ranks.index(fill.issued[0][0])
         counterpart = group.recv if call.kind == "send" else group.send
-        return counterpart(_zeros(call.inputs, call.device), issuer, fill.channel.tag)
+        held.append(zeros := _zeros(call.inputs, call.device))
+        return counterpart(zeros, issuer, fill.channel.tag)
     if call.kind.startswith("alltoall"):
         return _all_to_all(group, call, {ranks.index(peer): op.call for peer, op in fill.issued})
     return _collective(group, call)

@@ -58,8 +58,8 @@ class Store(Protocol):
 
     def add(self, key: str, amount: int) -> int: ...
 
-    def set(self, key: str, value: bytes) -> None:
-        """Not confirmed until the reply to a later request."""
+    def set(self, key: str, value: bytes, deleting: Sequence[str] = ()) -> None:
+        """Not confirmed until the reply to a later request. A few keys can be deleted in the same breath."""
 
     def append(self, key: str, value: bytes) -> None: ...
 
@@ -101,9 +101,10 @@ class PollingStore:
         with self._use() as store:
             return store.add(key, amount)
 
-    def set(self, key: str, value: bytes) -> None:
+    def set(self, key: str, value: bytes, deleting: Sequence[str] = ()) -> None:
         with self._use() as store:
             store.set(key, value)  # type: ignore[arg-type]
+        self.delete(deleting)
 
     def append(self, key: str, value: bytes) -> None:
         with self._use() as store:

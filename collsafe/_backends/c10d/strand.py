@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..._protocol.messages import Cause
 from ..._protocol.ops import Channel, Op
 from .. import frames
-from ..base import Block, Unwind
+from ..base import Block, Unwind, free_frames
 from .flights import Flight
 from .store import Waker
 
@@ -33,6 +33,9 @@ class Strand:
         self.last_queued: tuple[Channel, Op] | None = None
         self.late_interrupt: BaseException | None = None
         """Came too late to change the block's outcome, and is raised as if it had come just after the block."""
+        self.unfreed: list[tuple[Block, BaseException]] = []
+        self.poisoned = ""
+        """Why its device is of no more use."""
         self.must_hear = False
         """Whether a fatal error interrupts it even while it is busy with work of its own."""
         self.told = threading.Event()
@@ -46,6 +49,11 @@ class Strand:
         """Whether collsafe has raised in it. Whatever it raises after that is a knock-on error."""
         self.place = ""
         self.broken = ""
+
+    def free_frames(self) -> None:
+        """Not before the alarm is out: freeing a tensor can call into CUDA, and that may never return."""
+        while self.unfreed:
+            free_frames(*self.unfreed.pop())
 
     def unwind(self, what: str = "") -> Unwind:
         self.unwound = True

@@ -15,10 +15,10 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from ..._protocol.ops import NEW_GROUP, Call
+from ..._protocol.ops import BATCHED, NEW_GROUP, NOBODY, Call
 from ..._settings import log
 from .. import frames
-from . import groups, internals
+from . import devices, groups, internals
 from .calls import KNOWN, Layout, Request
 from .flights import Flight
 
@@ -65,6 +65,11 @@ def _warn_once(name: str) -> None:
     log.warning("collsafe: there is no stand-in for c10d::%s. A failure while peers are in it is unrecoverable.", name)
 
 
+def is_queued(device: str, backend: str) -> bool:
+    """Whether an operation runs on a device's stream, so that a wait for it does not block the host."""
+    return device != "cpu" and backend != "gloo"
+
+
 def _kernel(name: str, operator: Any, layout: Layout) -> Callable[..., Any]:
     assert layout.group is not None
     group_index = layout.group
@@ -79,6 +84,12 @@ def _kernel(name: str, operator: Any, layout: Layout) -> Callable[..., Any]:
         group = groups.describe(process_group)
         request = layout.read(args, group.own_rank)
         backend = groups.backend_for(group, process_group, request.call.device)
+        if is_queued(request.call.device, backend):
+            if devices.is_capturing():
+                return run()
+            if devices.note_use(process_group, [*request.inputs, *request.written]) and request.peer != NOBODY:
+                request = request._replace(call=request.call._replace(options=(BATCHED,)))
+            request = request._replace(tag=0, queued=True)  # NCCL has no tags.
         caller = sys._getframe().f_back if name in ("broadcast_", "allgather_") else None
         # DDP's C++ would go on to build its buckets from filler before Python had a chance to raise.
         wait_here = caller is not None and internals.is_ddp(frames.module_of(caller), caller.f_code.co_name)

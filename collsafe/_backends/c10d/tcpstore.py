@@ -46,6 +46,8 @@ class TcpStore:
         self._socket: socket.socket | None = None
         self._inbox = bytearray()
         self._awaited: str | None = None
+        self._unread = 0
+        """Bytes of replies that are of no interest, and are read only before the next request."""
         self._in_step = False
         """False after an exception cut an exchange short, which leaves the stream in an unknown state."""
 
@@ -68,6 +70,9 @@ class TcpStore:
         try:
             connection = self._socket if self._socket is not None and self._in_step else self._connect()
             self._in_step = False
+            if self._unread:
+                self._read(self._unread)
+                self._unread = 0
             cancelling, self._awaited = self._awaited is not None, None
             rest = memoryview(_CANCEL_WAIT + request if cancelling else request)
             while rest:
@@ -122,8 +127,9 @@ class TcpStore:
         self._in_step = True
         return total
 
-    def set(self, key: str, value: bytes) -> None:
-        self._send(_SET + _key(key) + _blob(value))
+    def set(self, key: str, value: bytes, deleting: Sequence[str] = ()) -> None:
+        self._send(_SET + _key(key) + _blob(value) + b"".join([_DELETE + _key(each) for each in deleting]))
+        self._unread = _NUMBER.size * len(deleting)
         self._in_step = True
 
     def append(self, key: str, value: bytes) -> None:
@@ -172,7 +178,7 @@ class TcpStore:
     def close(self) -> None:
         if self._socket is not None:
             self._socket.close()
-        self._socket, self._awaited = None, None
+        self._socket, self._awaited, self._unread = None, None, 0
         self._inbox.clear()
 
 

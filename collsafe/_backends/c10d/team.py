@@ -8,19 +8,20 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ..._protocol import exceptions, report, wire
+from ..._protocol import exceptions, report
 from ..._protocol.exceptions import message_of
 from ..._protocol.ledger import Ledger
 from ..._protocol.member import Member
-from ..._protocol.messages import Alarm, Audit, Verdict
+from ..._protocol.messages import Alarm, Verdict
 from ..._protocol.ops import ANY_SOURCE
-from ..._protocol.tally import Standing, Tally
+from ..._protocol.tally import Tally
 from ..._protocol.text import first_line
 from ..._settings import log
 from .. import frames, interrupt
-from ..base import Block, Failed, Unwind, free_frames
-from . import connections, recovery, summing
+from ..base import Block, Failed, Unwind
+from . import connections, devices, recovery, vote
 from .flights import Flight
+from .hub import Hub
 from .keys import Keys
 from .monitor import Monitor
 from .recovery import Doomed
@@ -51,6 +52,7 @@ class StoreTeam:
         """None until all ranks have joined."""
         self.joining: Keys | None = None
         """The keys that it has signed up under, whether or not all ranks have."""
+        self.hub = Hub()
         self.counting = False
         """Positions count from the first block, which all ranks enter at one point of the program."""
         self.group_ranks: dict[str, tuple[int, ...]] = {}
@@ -69,7 +71,7 @@ class StoreTeam:
         """One of its blocks was left without a meeting, because an outer block failed."""
         self.strictness = Strictness(self)
         self._rank_set = frozenset(ranks)
-        self._index = ranks.index(self.rank)
+        self.index = ranks.index(self.rank)
         self._memberships: dict[str, tuple[tuple[int, ...], bool]] = {}
         self._store: Store | None = None
         self.monitor = Monitor(self)
@@ -153,7 +155,7 @@ class StoreTeam:
             try:
                 verdict, decided = self._meet(block)
                 if block.sums is not None:
-                    self._finish_sums(block, verdict is None)
+                    vote.finish_sums(self, block, verdict is None)
             except Doomed:
                 verdict = session.damage
                 strand.told.set()
@@ -173,9 +175,12 @@ class StoreTeam:
                     self.monitor.wake_if_needed()
                 strand.leaving = self.member.at_exit = False
                 outer_failed = self._outer_failed(strand.blocks)
+            if strand.unfreed:
+                strand.free_frames()
         if outer_failed:
             raise strand.unwind()
         if failed is not None:
+            self.hub.drain()
             strand.forget_failure()
         late, strand.late_interrupt = strand.late_interrupt, None
         if late is not None and (failed is None or isinstance(exceptions.build(failed.verdict), Exception)):
@@ -206,10 +211,11 @@ class StoreTeam:
             causes = exceptions.causes_of(error, self.rank, self.session.host)
             strand.causes += causes
             strand.original = error
+            strand.poisoned = strand.poisoned or devices.poison(error)
             if exceptions.verdict_of(error) is None and not block.is_expected(causes[0].lineage):
                 # At once, so that it is on record even if the ranks never manage to meet.
                 log.warning("collsafe: %s", report.headline(Verdict(causes, block.name)))
-        free_frames(block, error)
+        strand.unfreed.append((block, error))
 
     def _meet(self, block: Block) -> tuple[Verdict | None, Callable[[], None] | None]:
         """The verdict, and what is left to do under the lock if a meeting has decided it."""
@@ -227,7 +233,7 @@ class StoreTeam:
             ballot = self.tally.ballot(self.ledger.share(each.name for each in strand.blocks_of(self)))
         interrupted = None
         try:
-            if votes and self._vote(ballot, block):
+            if votes and vote.cast(self, ballot, block):
                 return None, lambda: self.ledger.settle(counts)
             self.monitor.wake()
             self.wait_until(lambda: bool(meeting.level or meeting.passed))
@@ -263,56 +269,15 @@ class StoreTeam:
         strand.late_interrupt = error
         return (None, settle) if opened else self._conclude(block)
 
-    def _vote(self, ballot: int, block: Block) -> bool:
-        """Whether the gate opened. If not, the event log decides."""
-        meeting = self.member.meeting
-        if self.keys is None:
-            self.wait_until(lambda: self.keys is not None)
-        keys = self.keys
-        assert keys is not None
-        standing = Standing.OPEN
-        self._park(True)
-        try:
-            if block.sums is not None:
-                summing.contribute(self.store, keys, meeting.number, self._index, len(self.ranks), block.sums)
-            standing = self.tally.after_ballot(self.store.add(keys.votes(meeting.number), ballot))
-            if standing is Standing.PASSED:
-                self.store.set(keys.gate(meeting.number), b"1")
-                self.store.delete(keys.of_meeting(meeting.number - 1))
-        except (StoreLost, wire.MalformedRecord) as error:
-            self.monitor.report_trouble(error)
-        finally:
-            self._park(False)
-        if standing is Standing.UNEVEN:
-            with self.session.lock:
-                self.member.propose(Audit())
-            return False
-        return standing is Standing.PASSED or self.wait_until(lambda: meeting.shut, keys.gate(meeting.number))
-
-    def _finish_sums(self, block: Block, passed: bool) -> None:
-        """Before the meeting counts as left, since the store's host waits for that and no longer."""
-        assert self.keys is not None
-        number = self.member.meeting.number
-        self._park(True)
-        try:
-            if passed:
-                block.sums = summing.total(self.store, self.keys, number)
-            else:
-                self.store.delete(summing.leftovers(self.keys, number, self._index, len(self.ranks)))
-        except (StoreLost, wire.MalformedRecord) as error:
-            self.monitor.report_trouble(error)
-            if passed:
-                self.wait_until(lambda: False)
-        finally:
-            self._park(False)
-
-    def _park(self, parked: bool) -> None:
+    def park(self, parked: bool) -> None:
         self.strand.parked_at = self if parked else None
 
-    def wait_until(self, done: Callable[[], bool], gate: str | None = None) -> bool:
-        """True if ``gate`` opened first. The monitor bounds the wait: at the timeout it ends the job."""
+    def wait_until(
+        self, done: Callable[[], bool], gate: str | None = None, listen: Callable[[float], bool] | None = None
+    ) -> bool:
+        """True if ``gate`` opened first, or ``listen`` said so. The monitor bounds the wait, by ending the job."""
         session = self.session
-        self._park(True)
+        self.park(True)
         try:
             while True:
                 with session.lock:
@@ -330,10 +295,13 @@ class StoreTeam:
                     gate = None
                 if doomed:
                     raise Doomed
-                if gate is None:
+                if listen is not None:
+                    if listen(TICK):
+                        return True
+                elif gate is None:
                     self.strand.waker.wait(TICK)
         finally:
-            self._park(False)
+            self.park(False)
 
     def _check_doom(self) -> None:
         if self.session.fatal:
@@ -379,5 +347,6 @@ class StoreTeam:
 
     def close(self) -> None:
         self._close_store()
+        self.hub.close()
         self.strictness.close()
         self.monitor.close()

@@ -32,7 +32,7 @@ class Traffic:
         if not owners:
             return None
         channel = _channel(group, backend, request, session.rank)
-        op = Op(call, frames.site(sys._getframe(1)), pending=True, queued=call.device != "cpu" and backend != "gloo")
+        op = Op(call, frames.site(sys._getframe(1)), pending=True, queued=request.queued)
         addresses = []
         for tensor in request.written:
             op.writes_state |= isinstance(tensor, torch.nn.Parameter)

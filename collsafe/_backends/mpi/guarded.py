@@ -45,7 +45,8 @@ def guard(comm: Any) -> Any:
     if isinstance(comm, _Guarded):
         guarded = comm
     else:
-        guarded = _guarded_class(type(comm) if isinstance(comm, MPI.Intracomm) else MPI.Intracomm)(comm)
+        base: Any = type(comm) if isinstance(comm, MPI.Intracomm) else MPI.Intracomm
+        guarded = _guarded_class(base)(comm)
     guarded._team = team if isinstance(team, MpiTeam) else None
     return guarded
 
@@ -64,8 +65,8 @@ class _Guarded:
 @functools.cache
 def _guarded_class(base: type[Any]) -> type[Any]:
     wrappers: dict[str, Callable[[Method], Method]] = {
-        **{name: functools.partial(_collective, name) for name in (*COLLECTIVES, "Free")},
-        **{name: lambda plain, name=name: _maker(_collective(name, plain)) for name in MAKERS},  # type: ignore[misc]
+        **dict.fromkeys((*COLLECTIVES, "Free"), _collective),
+        **dict.fromkeys(MAKERS, lambda plain: _maker(_collective(plain))),
         **dict.fromkeys(_NON_BLOCKING, _non_blocking),
         **{name: functools.partial(_send, getattr(base, start)) for name, start in _SENDS.items()},
         **dict.fromkeys(_SENDS.values(), _begin_send),
@@ -76,7 +77,7 @@ def _guarded_class(base: type[Any]) -> type[Any]:
         "Sendrecv": lambda plain: _exchange(plain, "Isend", "Recv"),
         "sendrecv": lambda plain: _exchange(plain, "isend", "recv"),
     }
-    methods = {
+    methods: dict[str, Method] = {
         name: functools.wraps(plain)(wrap(plain))
         for name, wrap in wrappers.items()
         if (plain := getattr(base, name, None)) is not None
@@ -111,12 +112,13 @@ def _size_of(buffer: Any) -> str:
     return ""
 
 
-def _collective(name: str, plain: Method) -> Method:
+def _collective(plain: Method) -> Method:
+    name = plain.__name__
     root_of, buffer_of = _argument(plain, "root"), _argument(plain, _SAME_SIZE.get(name, ""))
 
     def call(self: _Guarded, *args: Any, **kwargs: Any) -> Any:
         team = self._active()
-        cover = team and team.session.strand.covering(team.line)
+        cover = None if team is None else team.session.strand.covering(team.line)
         if team is None or cover is None:
             return plain(self, *args, **kwargs)
         own, line, strand = team.session, team.line, team.session.strand
@@ -223,7 +225,7 @@ class _Request(MPI.Request):
         return own
 
     def _await_completion(self, operation: str) -> None:
-        team = self._comm and self._comm._active()
+        team = None if self._comm is None else self._comm._active()
         if team is not None:
             _await(team, self.Get_status, ballots.TRANSFER, self._peer, operation)
 

@@ -51,9 +51,9 @@ def drain(mail: Mail, team: Line, lines: Sequence[Line], until: Until) -> str:
     senders = team.reduce([int(rank in counts) for rank in team.members], MPI.SUM, lambda request: until(request.Test))
     by_id = {line.id: line for line in lines if not line.is_leaving}
     problem = ""
-    notes: list[tuple[int, bytes]] = []
-    until(lambda: len(notes) == senders[team.index] or notes.extend(filter(None, [team.take(NOTES)])))
-    for index, data in notes:
+    for _ in range(senders[team.index]):
+        until(lambda: team.private.Iprobe(MPI.ANY_SOURCE, NOTES))
+        index, data = team.take(NOTES) or (0, b"")
         sent, rank = wire.decode(data, Sent), team.members[index]
         for line_id, tag, count in sent.counts:
             if line_id in by_id and _discard(by_id[line_id], rank, tag, sent.marker.encode(), until) > count:

@@ -199,7 +199,8 @@ class Monitor:
         else:
             return
         waited, line = self._now - since, self._widest(*lines)
-        assert timeout is not None
+        if timeout is None:
+            return  # The block has ended since the last look.
         if wait is not None and not wait.line.is_joined and waited > timeout + _ANSWER_WAIT * (line is not None):
             cause = diagnosis.unmet(session.rank, session.host, wait.operation, waited)
             session.end(Verdict((cause,), problem="not every rank came"))

@@ -1,0 +1,126 @@
+"""Add up a host's votes before they go to the store, so that a vote costs the store two requests for each host.
+
+The first of a team's ranks to take a local socket's name is the *hub*, and the others connect to it. Ballots are
+numbers that the store would add anyway, so a vote that goes through the hub is only one that comes a little later.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+import struct
+import sys
+
+from .store import Waker
+
+_MESSAGE = struct.Struct("qq")
+"""A meeting's number, and a ballot."""
+_CREDENTIALS = struct.Struct("3i")
+_BACKLOG = 4096
+
+
+def address(prefix: str) -> bytes:
+    """In Linux's abstract namespace, which leaves no file and reaches as far as the loopback interface does."""
+    return b"\0" + prefix.encode()
+
+
+class Hub:
+    """Without ``prefix``, or where there is no such socket, it neither leads nor follows."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self.follows = False
+        self._listener: socket.socket | None = None
+        self._peers: dict[int, socket.socket] = {}
+        self._followers = 0
+        self._ballots: dict[int, tuple[int, int]] = {}
+        self._waker: Waker | None = None
+        if prefix and sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                self._take_a_place(address(prefix))
+
+    def _take_a_place(self, name: bytes) -> None:
+        with contextlib.ExitStack() as unless_kept:
+            own = unless_kept.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            own.setblocking(False)
+            try:
+                own.bind(name)
+            except OSError:
+                own.connect(name)
+                if not _is_same_user(own):
+                    return
+                self.follows, self._peers = True, {own.fileno(): own}
+            else:
+                own.listen(_BACKLOG)
+                self._listener = own
+            unless_kept.pop_all()
+
+    def open(self) -> None:
+        """Once all ranks have joined. Each connected before it did, so all followers are waiting to be let in."""
+        if self._listener is not None:
+            with self._listener as listener, contextlib.suppress(BlockingIOError):
+                while True:
+                    peer = listener.accept()[0]
+                    if _is_same_user(peer):
+                        peer.setblocking(False)
+                        self._peers[peer.fileno()] = peer
+                    else:
+                        peer.close()
+            self._listener, self._followers = None, len(self._peers)
+
+    @property
+    def leads(self) -> bool:
+        return self._followers > 0
+
+    def send(self, meeting: int, ballot: int = 0) -> None:
+        """From a follower, its ballot. From the hub, the news that the gate is open."""
+        data = _MESSAGE.pack(meeting, ballot)
+        for peer in self._peers.values():
+            try:  # noqa: SIM105
+                peer.send(data, socket.MSG_NOSIGNAL)
+            except OSError:
+                pass  # The peer is gone or has long stopped reading. The roll call finds that out.
+
+    def hear(self, meeting: int, waker: Waker, seconds: float) -> bool:
+        """Whether every peer has sent its message for ``meeting``, after at most ``seconds``."""
+        if waker is not self._waker:
+            self._waker, self._poll = waker, select.poll()
+            for fd in (*self._peers, waker.socket.fileno()):
+                self._poll.register(fd, select.POLLIN)
+        for fd, _ in () if self._has_all(meeting) else self._poll.poll(1000 * seconds):
+            if fd not in self._peers:
+                waker.clear()
+            elif not self._receive(fd):
+                self._poll.unregister(fd)  # The peer is gone.
+        return self._has_all(meeting)
+
+    def _has_all(self, meeting: int) -> bool:
+        return [number for number, _ in self._ballots.values()].count(meeting) == (self._followers or 1)
+
+    def _receive(self, fd: int) -> bool:
+        try:
+            self._ballots[fd] = _MESSAGE.unpack(self._peers[fd].recv(_MESSAGE.size))
+        except (OSError, struct.error):
+            return False
+        return True
+
+    def drain(self) -> None:
+        """After a failed block, whose ballots may lie unread. Enough of those would fill the socket."""
+        for fd in self._peers:
+            while self._receive(fd):
+                pass
+
+    @property
+    def total(self) -> int:
+        return sum(ballot for _, ballot in self._ballots.values())
+
+    def close(self) -> None:
+        for each in (self._listener, *self._peers.values()):
+            if each is not None:
+                each.close()
+
+
+def _is_same_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())

@@ -1,0 +1,99 @@
+"""What only a GPU can show. ``tox -e nccl`` runs it, and one card is enough."""
+
+import functools
+
+import pytest
+
+import collsafe
+from collsafe import RankError, agree_raise, agreed
+
+from .test_contract import fail_if
+from .wires import BACKENDS, fails, on_ranks, still_works
+
+pytestmark = pytest.mark.skipif("nccl" not in BACKENDS, reason="COLLSAFE_TEST_BACKENDS leaves out nccl")
+on_nccl = on_ranks("nccl", ranks=2, timeout=180)
+
+
+@on_nccl
+def test_a_real_oom_in_backward_is_skipped_exactly(wire):
+    import torch
+
+    def train(batches):
+        torch.manual_seed(0)
+        layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))).cuda()
+        model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.01)
+        optimizer, skipped = torch.optim.Adam(model.parameters()), []
+        for number in batches:
+            with agreed(model, skip=torch.OutOfMemoryError) as step:
+                x = torch.full((8, 64), float(number + wire.rank), device="cuda", requires_grad=True)
+                if (number, wire.rank) == (2, 1):
+                    x.register_hook(lambda _: torch.empty(1 << 42, device="cuda"))
+                model(x).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            skipped += [number] * step.skipped
+        return skipped, list(model.parameters())
+
+    (skipped, weights), (_, expected) = train(range(5)), train([0, 1, 3, 4])
+    assert skipped == [2] and all(map(torch.equal, weights, expected))
+
+
+@on_nccl
+def test_a_device_side_assert_is_unrecoverable(wire):
+    import torch
+
+    still_works(wire)
+    with fails(RankError, ranks=[1], recoverable=False), agree_raise():
+        torch.ones(1, device="cuda")[torch.tensor([5 * wire.rank], device="cuda")].item()
+        wire.sum(1)
+
+
+@on_nccl
+def test_a_batch_of_sends_and_receives(wire):
+    import torch
+    import torch.distributed as dist
+
+    def swap(number):
+        own, theirs = torch.full((4,), number, device="cuda"), torch.full((4,), 0, device="cuda")
+        operations = [dist.P2POp(dist.isend, own, 1 - wire.rank), dist.P2POp(dist.irecv, theirs, 1 - wire.rank)]
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
+        return theirs[0].item()
+
+    assert swap(wire.rank) == 1 - wire.rank
+    with fails(ranks=[1]), agree_raise():
+        fail_if(wire.rank == 1)
+        swap(13)
+    assert swap(7) == 7
+
+
+@on_nccl
+def test_a_group_with_a_backend_for_each_device(wire):
+    import torch
+    import torch.distributed as dist
+
+    group = dist.new_group(backend="cpu:gloo,cuda:nccl")
+    ones = functools.partial(torch.ones, 1)
+    for failing in (False, True, False):
+        with agreed(skip=ValueError) as step:
+            fail_if(failing and wire.rank == 1)
+            for tensor in (tensors := [ones(device="cuda"), ones(device="cpu")]):
+                dist.all_reduce(tensor, group=group)
+            assert [tensor.item() for tensor in tensors] == [2, 2]
+        assert step.skipped == failing
+
+
+@on_nccl
+def test_a_graph_with_a_collective_is_captured_and_replayed_inside_a_block(wire):
+    import torch
+    import torch.distributed as dist
+
+    still_works(wire)
+    graph, total = torch.cuda.CUDAGraph(), torch.ones(1, device="cuda")
+    with collsafe.agree_raise():
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            dist.all_reduce(total)
+        graph.replay()
+        graph.replay()
+        assert total.item() == 4
+    graph.reset()
