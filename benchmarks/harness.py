@@ -1,7 +1,4 @@
-"""A warm two-rank test under the pytest plugin, against the same test under ``mp.spawn``.
-
-python benchmarks/harness.py
-"""
+"""a warm two-rank test under the pytest plugin, against the same under ``mp.spawn``. Target: at most 0.1 times."""
 
 import json
 import statistics
@@ -53,15 +50,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as directory:
         Path(directory, "test_suite.py").write_text(SUITE)
         Path(directory, "conftest.py").write_text(CONFTEST)
-        subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=directory, check=True, timeout=600)
+        subprocess.run(
+            [sys.executable, "-m", "pytest", "-q"], cwd=directory, check=True, capture_output=True, timeout=600
+        )
         seconds = json.loads(Path(directory, "seconds.json").read_text())
     medians = {}
     for name in ("test_plugin", "test_spawn"):
         cold, *warm = (1000 * each for test, each in seconds.items() if name in test)
         medians[name] = statistics.median(warm)
-        print(f"{name}: first {cold:.0f} ms, then median {medians[name]:.0f} ms ({min(warm):.0f} to {max(warm):.0f})")
-    print(f"ratio {medians['test_plugin'] / medians['test_spawn']:.3f} (target: at most 0.1)")
-
-
-if __name__ == "__main__":
-    main()
+        print(f"  {name}: first {cold:.0f} ms, then median {medians[name]:.0f} ms ({min(warm):.0f} to {max(warm):.0f})")
+    print(f"  ratio {medians['test_plugin'] / medians['test_spawn']:.3f}")

@@ -1,5 +1,6 @@
 """Every Python example in the docs runs."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import collsafe
+from collsafe.testing import launch
 
 from .support import batch, ddp, run, write_script
 
@@ -21,7 +23,7 @@ def examples(chosen):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("code", examples(lambda code: "launch(" not in code and "pytest" not in code))
+@pytest.mark.parametrize("code", examples(lambda code: not re.search("launch\\(|pytest|mpi4py", code)))
 def test_on_two_ranks(code, shared_tmp_path, monkeypatch):
     monkeypatch.chdir(shared_tmp_path)
     model = ddp()
@@ -36,6 +38,12 @@ def test_on_two_ranks(code, shared_tmp_path, monkeypatch):
 def test_as_a_script(code, tmp_path):
     result = run(write_script(tmp_path, code))
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("code", examples(lambda code: "mpi4py" in code))
+def test_under_mpiexec(code):
+    outcomes = launch(functools.partial(exec, code, {}), backend="mpi")
+    assert outcomes.values() == [None, None] and outcomes[1].output.endswith("1 skipped\n2 1.5\n")
 
 
 @pytest.mark.parametrize("code", examples(lambda code: "pytest" in code))

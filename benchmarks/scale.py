@@ -1,0 +1,160 @@
+"""the protocol on one TCPStore, with up to 1,024 processes that count as hosts of 8. Target: linear work."""
+
+import ctypes
+import logging
+import multiprocessing
+import os
+import resource
+import socket
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch.distributed as dist
+from torch.testing._internal.distributed import fake_pg  # noqa: F401
+
+import collsafe
+from collsafe import _targets
+from collsafe._backends import processes
+from collsafe._backends.c10d import hub, rollcall, session, tcpstore, vote
+
+SIZES = (64, 256, 1024)
+PER_HOST = 8
+IDLE_SECONDS = 5
+REPEATS = 3
+WAIT = 600
+
+
+def block(error: Exception | None = None) -> None:
+    with collsafe.agreed(skip=ValueError) as step:
+        if error:
+            raise error
+    assert step.skipped or not error
+
+
+def roll_call(rank: int, size: int) -> None:
+    if rank == 0:
+        verdict = _targets.resolve(None)[0].explain_stall("was asked")
+        assert sum(len(ranks) for _, ranks in verdict.places) == size, "not all ranks answered in time"
+
+
+PHASES: dict[str, tuple[int, Callable[[int, int], object]]] = {
+    "vote": (20, lambda rank, size: block()),
+    "any_rank": (5, lambda rank, size: collsafe.any_rank(False)),
+    "one fails": (1, lambda rank, size: block(ValueError("bad") if rank == 1 else None)),
+    "all fail": (1, lambda rank, size: block(ValueError(f"bad on {rank}"))),
+    "roll call": (1, roll_call),
+    "idle second": (IDLE_SECONDS, lambda rank, size: time.sleep(1)),
+}
+
+
+def make_light(rank: int, counts: ctypes.Array) -> None:
+    """A rank with no training backend, whose timers allow for a thousand processes on a few cores."""
+    logging.getLogger("collsafe").disabled = True
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    session._is_on_its_own = lambda world: False
+    processes.machine = lambda: str(rank // PER_HOST)
+    socket.gethostname = lambda: f"node{rank // PER_HOST}"
+    hub.address = lambda prefix: f"\0{prefix}/{rank // PER_HOST}".encode()
+    rollcall.FIRST_CALL = rollcall._ANSWER_WAIT = vote._HUB_WAIT = 60
+    for name, module in sys.modules.items():
+        if name.startswith("collsafe.") and hasattr(module, "TICK"):
+            module.TICK = 5
+    send, read = tcpstore.TcpStore._send, tcpstore.TcpStore._read
+
+    def counting_send(self: tcpstore.TcpStore, request: bytes) -> None:
+        is_batch = request[:1] in (tcpstore._SET, tcpstore._DELETE)
+        counts[2 * rank] += (self._awaited is not None) + (request.count(b"collsafe/") if is_batch else 1)
+        send(self, request)
+
+    def counting_read(self: tcpstore.TcpStore, size: int) -> bytes:
+        counts[2 * rank + 1] += size
+        return read(self, size)
+
+    tcpstore.TcpStore._send, tcpstore.TcpStore._read = counting_send, counting_read
+
+
+def client(rank: int, size: int, port: int, counts: ctypes.Array, barrier: multiprocessing.Barrier) -> None:
+    try:
+        make_light(rank, counts)
+        barrier.wait(WAIT)
+        dist.init_process_group("fake", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=size)
+        barrier.wait(WAIT)
+        block()
+        for count, action in list(PHASES.values()) * REPEATS:
+            barrier.wait(WAIT)
+            barrier.wait(WAIT)
+            for _ in range(count):
+                action(rank, size)
+            barrier.wait(WAIT)
+        barrier.wait(WAIT)
+    except BaseException:
+        barrier.abort()
+        raise
+    os._exit(0)
+
+
+def store_seconds() -> float:
+    """The store is the only other thread of this process that does any work."""
+    return time.process_time() - time.thread_time()
+
+
+def measure(size: int) -> dict[str, list[float]]:
+    context = multiprocessing.get_context("fork")
+    counts, barrier = context.RawArray("q", 2 * size), context.Barrier(size + 1)
+    listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+    port = listener.getsockname()[1]
+    clients = [context.Process(target=client, args=(rank, size, port, counts, barrier)) for rank in range(size)]
+    found: dict[str, list[list[float]]] = {name: [] for name in PHASES}
+    try:
+        for each in clients:
+            each.start()
+        server = dist.TCPStore(
+            "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        barrier.wait(WAIT)
+        barrier.wait(WAIT)
+        for name, (count, _) in list(PHASES.items()) * REPEATS:
+            barrier.wait(WAIT)
+            counts[:] = [0] * len(counts)
+            began, busy = time.perf_counter(), store_seconds()
+            barrier.wait(WAIT)
+            barrier.wait(WAIT)
+            times = [1000 * (time.perf_counter() - began), 1000 * (store_seconds() - busy)]
+            found[name].append([each / count for each in (*times, sum(counts[::2]), max(counts[1::2]) / 1000)])
+        del server
+    finally:
+        for each in clients:
+            if each.pid:
+                each.kill()
+                each.join()
+    return {name: [statistics.median(column) for column in zip(*rows, strict=True)] for name, rows in found.items()}
+
+
+def plot(found: dict[int, dict[str, list[float]]], path: Path) -> None:
+    from matplotlib import pyplot, rcParams
+
+    rcParams["svg.fonttype"] = "none"
+    figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
+    for panel, column, title in zip(panels, (2, 1), ("Store requests", "Store CPU time, ms"), strict=True):
+        for name in list(PHASES)[:-1]:
+            panel.loglog(SIZES, [found[size][name][column] for size in SIZES], "o-", label=name)
+        panel.set(title=title, xlabel="ranks")
+        panel.set_xticks(SIZES, map(str, SIZES))
+        panel.set_xticks([], minor=True)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> None:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    found = {}
+    print(f"  {'ranks':>5} {'':12} {'wall ms':>9} {'store ms':>9} {'requests':>9} {'most KB read':>13}")
+    for size in SIZES:
+        found[size] = measure(size)
+        for name, (wall, busy, requests, read) in found[size].items():
+            print(f"  {size:>5} {name:12} {wall:>9.1f} {busy:>9.2f} {requests:>9.0f} {read:>13.1f}", flush=True)
+    plot(found, Path(__file__).parents[1] / "docs/scale.svg")

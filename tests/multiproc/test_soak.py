@@ -1,0 +1,150 @@
+"""Seeded random faults on loaded cores. ``tox -e soak`` runs 10,000, and ``COLLSAFE_SOAK_SEED`` repeats a schedule."""
+
+import contextlib
+import functools
+import logging
+import os
+import random
+import time
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import collsafe
+from collsafe._backends.c10d import tap
+from collsafe.testing import launch
+
+from .support import batch, check_groups, ddp, fsdp, make_model, session, start
+
+FAULTS = -(-int(os.environ.get("COLLSAFE_SOAK_FAULTS", 180)) // 9)
+"""For each of the nine jobs."""
+SEED = os.environ.get("COLLSAFE_SOAK_SEED", "0")
+KINDS = (ValueError, torch.OutOfMemoryError, collsafe.NonFiniteError, KeyboardInterrupt, SystemExit)
+
+
+class Fault(NamedTuple):
+    kind: type
+    rank: int
+    site: float
+    """How far through the sites of a step."""
+    delay: float
+
+
+def schedule(seed, ranks):
+    """For each step its faults, and how long each rank dawdles. The first steps count the sites."""
+    chance = random.Random(seed)
+    yield from [([], [0] * ranks)] * 3
+    while True:
+        culprits = chance.sample(range(ranks), chance.choice([0, 1, 1, 1, 1, 2, ranks]))
+        faults = [
+            Fault(chance.choice(KINDS), rank, chance.random(), chance.choice([0, 0.002, 0.02])) for rank in culprits
+        ]
+        yield faults, [chance.choice([0, 0, 0.005]) for _ in range(ranks)]
+
+
+class Raw(nn.Module):
+    """Its gradient comes from collectives of many kinds."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(8))
+        self.pair = dist.new_group([0, dist.get_world_size() - 1])
+
+    def forward(self, x):
+        rank, size, own = dist.get_rank(), dist.get_world_size(), x[0].clone()
+        work = dist.all_reduce(late := own.clone(), async_op=True)
+        dist.broadcast(own, size - 1)
+        if rank in (0, size - 1):
+            dist.all_reduce(own, group=self.pair)
+        dist.all_to_all_single(swapped := torch.empty(size, 8), x[:size].contiguous())
+        if rank < 2:
+            dist.recv(own, 0) if rank else dist.send(x[1].clone(), 1)
+        dist.all_gather(everyones := [torch.empty(8) for _ in range(size)], own)
+        work.wait()
+        return (self.weight * (late + swapped.sum(0) + sum(everyones))).tanh()
+
+
+STACKS = {"ddp": lambda: ddp(make_model(buffers=False)), "fsdp2": fsdp, "raw": Raw}
+
+
+def step(model, optimizer, number, visit=lambda: None):
+    visit()
+    loss = model(batch(number)).square().mean()
+    visit()
+    loss.backward()
+    visit()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def soak(stack, seed):
+    logging.getLogger("collsafe").disabled = True
+    rank, size, model = dist.get_rank(), dist.get_world_size(), STACKS[stack]()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    verdicts, kept, fired, visits, sites, own = [], [], [], 0, 0, None
+
+    def visit(*_):
+        nonlocal visits, own
+        visits += 1
+        if own and visits > own.site * sites and session().teams[0].filler is None:
+            fault, own = own, None
+            time.sleep(fault.delay)
+            fired.append(number)
+            if fault.kind is collsafe.NonFiniteError:
+                collsafe.check_finite(float("nan"))
+            raise fault.kind(f"fault in step {number}")
+
+    def around(request, issue):
+        visit()
+        return issue()
+
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_hook(lambda _, args, output: (visit(), output.register_hook(visit), output)[2])
+    collsafe.any_rank(False)
+    tap.spy = around
+    failed = 0
+    for number, (faults, pauses) in enumerate(schedule(seed, size)):
+        if failed >= FAULTS:
+            break
+        visits, own = 0, next((fault for fault in faults if fault.rank == rank), None)
+        try:
+            with collsafe.agreed(model, timeout=60):
+                time.sleep(pauses[rank])
+                step(model, optimizer, number, visit)
+        except (collsafe.RankError, KeyboardInterrupt, SystemExit) as error:
+            assert faults and getattr(error, "recoverable", True) and not getattr(error, "updated", False), error
+            verdicts.append((number, str(error) if isinstance(error, Exception) else type(error).__name__))
+            failed += 1
+        else:
+            assert not faults
+            kept.append(number)
+            sites = min(sites or visits, visits)
+        own = None
+    tap.spy = None
+    reference = STACKS[stack]()
+    reference_optimizer = torch.optim.Adam(reference.parameters(), 1e-3)
+    for number in kept:
+        step(reference, reference_optimizer, number)
+    for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        assert torch.equal(getattr(found, "_local_tensor", found), getattr(expected, "_local_tensor", expected))
+    check_groups()
+    return verdicts, fired
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("stack", STACKS)
+def test_no_hang_no_split_verdict_and_no_wrong_value(stack, ranks):
+    if stack == "fsdp2" and not hasattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state"):
+        pytest.skip("this torch cannot discard an FSDP2 step")
+    with contextlib.ExitStack() as load:
+        for _ in range(os.cpu_count() if FAULTS > 100 else 1):
+            load.enter_context(start("-c", "while True: pass"))
+        job = functools.partial(soak, stack, f"{SEED}/{stack}/{ranks}")
+        found = launch(job, ranks, timeout=120 + FAULTS).values()
+    verdicts = found[0][0]
+    assert len(found) == ranks and len(verdicts) == FAULTS and all(each == verdicts for each, _ in found)
+    assert {number for _, fired in found for number in fired} == {number for number, _ in verdicts}
