@@ -30,11 +30,14 @@ def measure() -> dict[str, list[float]]:
         "_DistWrapper": lambda: wrapper.all_reduce("step", lambda: None, lambda _: None),
         "collsafe": block,  # Last, so that the tap does not slow the rivals down.
     }
-    return {name: [microseconds(action, 100) for _ in range(3)] for name, action in actions.items()}
+    return {
+        name: [microseconds(action, 20 if "Wrapper" in name else 300) for _ in range(3)]
+        for name, action in actions.items()
+    }
 
 
 def main() -> None:
     for ranks in (2, 4, 8):
-        runs = [launch(measure, ranks, timeout=300).values()[0] for _ in range(3)]
+        runs = [launch(measure, ranks, timeout=300).values()[0] for _ in range(5)]
         found = {name: [value for run in runs for value in run[name]] for name in runs[0]}
         compare(f"{ranks} ranks", found.pop("collsafe"), found)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
@@ -9,6 +10,12 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+
+@functools.cache
+def load(name: str) -> Any:
+    """One of collsafe's own modules that needs such a library. An import statement would cost every block more."""
+    return importlib.import_module(f"{__package__}.{name}")
 
 
 def after_import(name: str, then: Callable[[], None]) -> None:

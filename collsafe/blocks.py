@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import copy
 import functools
-import importlib
 import inspect
 import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
-from types import ModuleType, TracebackType
+from types import TracebackType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from . import _hooks, _settings, _targets
 from ._backends import frames
 from ._backends.base import Block, Failed, Team
 from ._backends.interrupt import interrupt
+from ._imports import load
 from ._protocol import exceptions
 from ._protocol.text import clip
 from ._protocol.verdict import lineage
@@ -27,6 +27,7 @@ from .errors import RankError
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _Yield = TypeVar("_Yield")
+_NO_SKIPS = Skips((), 10)
 
 
 class Step:
@@ -49,14 +50,14 @@ class Step:
 
 class _Agreement(Generic[_Yield]):
     def __init__(self, target: object, name: str | None, timeout: float | timedelta | None, strict: bool) -> None:
-        if inspect.isroutine(target):
+        if callable(target) and inspect.isroutine(target):
             raise _targets.refusal(target)
         if not isinstance(name, str | None):
             raise TypeError(
                 f'name must be a string that is the same on all ranks, not {name!r}. For example: name="step"'
             )
         self._target = target
-        self._name = clip(name or "", 200)
+        self._name = clip(name, 200) if name else ""
         self._timeout = None if timeout is None else _settings.seconds(timeout)
         self._strict = strict
         self._open: list[tuple[Team, Block, _Yield]] = []
@@ -197,7 +198,7 @@ class agreed(_Agreement[Step]):
         max_skips: int = 10,
     ) -> None:
         super().__init__(target, name, timeout, strict)
-        self._skips = Skips(skip, max_skips)
+        self._skips = _NO_SKIPS if skip == () and max_skips == 10 else Skips(skip, max_skips)
         self._drops_window = False
         self._inspect: Inspection | None = None
 
@@ -214,12 +215,12 @@ class agreed(_Agreement[Step]):
         if parts:
             block.state = StepState(parts, team, block.timeout, self._drops_window)
             block.state.inspect = self._inspect
-            _progress().open_step(block.state)
+            load("_targets.progress").open_step(block.state)
         return Step()
 
     def _end(self, block: Block, failed: bool) -> None:
         if isinstance(block.state, StepState):
-            _progress().close_step(block.state, failed)
+            load("_targets.progress").close_step(block.state, failed)
 
     def _absorbs(self, team: Team, block: Block, value: Step, failed: Failed | None, error: object) -> bool:
         has_model = isinstance(block.state, StepState)
@@ -238,8 +239,3 @@ class agreed(_Agreement[Step]):
             # The step outlives the block, and must not keep the caller's frame alive. The text is in the failures.
             BaseException.with_traceback(failed.original, None)
         return value.skipped
-
-
-def _progress() -> ModuleType:
-    """It needs torch, which a block with no target does not."""
-    return importlib.import_module("._targets.progress", __package__)

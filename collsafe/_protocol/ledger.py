@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -168,5 +169,6 @@ class Ledger:
                     rest.append(op)
 
 
+@functools.lru_cache(maxsize=256)
 def _mix(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")

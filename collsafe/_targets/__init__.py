@@ -5,8 +5,6 @@ A framework is looked at only if the program has imported it, since otherwise th
 
 from __future__ import annotations
 
-import functools
-import importlib
 import inspect
 import os
 import sys
@@ -14,10 +12,12 @@ from typing import Any
 
 from .._backends.base import Team
 from .._backends.single import SingleTeam
+from .._imports import load
 from .._settings import launched_as
 from .step import Part
 
 _alone = SingleTeam()
+_MPI_TEAMS = "_backends.mpi.team"
 _SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _ACCEPTED = (
     "None, a ProcessGroup, a DeviceMesh, a module (plain, DDP or FSDP), a list of modules and optimizers, "
@@ -27,15 +27,16 @@ _ACCEPTED = (
 
 def resolve(target: object) -> tuple[Team, list[Part]]:
     if is_communicator(target):
-        return _mpi_teams().team_for(target), []
+        return load(_MPI_TEAMS).team_for(target), []
     if "torch" not in sys.modules:
         if target is not None:
             raise refusal(target)
         return on_its_own(), []
-    from . import accelerate, groups, modules
-
+    groups = load("_targets.groups")
     if target is None or groups.is_group(target):
         return groups.team_of(target), []
+    from . import accelerate, modules
+
     members = target if isinstance(target, list | tuple) else [target]
     parts = modules.parts_of(members)
     if parts:
@@ -48,11 +49,6 @@ def resolve(target: object) -> tuple[Team, list[Part]]:
 
 def is_communicator(target: object) -> bool:
     return isinstance(target, getattr(sys.modules.get("mpi4py.MPI"), "Comm", ()))
-
-
-@functools.cache
-def _mpi_teams() -> Any:
-    return importlib.import_module(".._backends.mpi.team", __package__)
 
 
 def _mpi_world() -> Any:
@@ -96,7 +92,7 @@ def alone() -> Team:
 def on_its_own() -> Team:
     """The team of a process that has no process group. That must not pass for a guarded job of many."""
     if (world := _mpi_world()) is not None:
-        team: Team = _mpi_teams().team_for(world)
+        team: Team = load(_MPI_TEAMS).team_for(world)
         return team
     for name in _SIZE_VARIABLES:
         size = os.environ.get(name, "").strip()

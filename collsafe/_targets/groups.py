@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._backends.base import Team
+from .._imports import load
 from . import alone, on_its_own
 
 _mesh_ranks: weakref.WeakKeyDictionary[DeviceMesh, tuple[int, ...]] = weakref.WeakKeyDictionary()
@@ -51,8 +52,9 @@ def team_of(target: object) -> Team:
         if target is not None:
             raise ValueError("The target's process group has been destroyed. Pass one of the current ones.")
         return alone() if torch.utils.data.get_worker_info() is not None else on_its_own()
-    from .._backends.c10d.session import team_for
-
+    team_for: Callable[..., Team | None] = load("_backends.c10d.session").team_for
+    if target is None:
+        return team_for(None) or alone()
     if isinstance(target, DeviceMesh):
         ranks = ranks_of(target)
         if dist.get_rank() not in ranks:
@@ -60,8 +62,8 @@ def team_of(target: object) -> Team:
         if len(ranks) == dist.get_world_size():
             return team_for(None) or alone()
         return (team_for(target.get_group()) if target.ndim == 1 else team_for(None, ranks)) or alone()
-    assert target is None or isinstance(target, dist.ProcessGroup)
-    if target is not None and target is not dist.group.WORLD:
+    assert isinstance(target, dist.ProcessGroup)
+    if target is not dist.group.WORLD:
         try:
             dist.get_backend(target)
         except ValueError:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import select
 import selectors
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Protocol
 
 import torch.distributed as dist
@@ -20,6 +21,16 @@ Patience = Callable[[], None]
 """Called at every tick while a reply is overdue. It ends the wait by raising."""
 
 
+def readable(*sockets: socket.socket) -> Callable[[float], Collection[int]]:
+    """A function that waits for some seconds at most, and gives the descriptors that can be read."""
+    if not hasattr(select, "poll"):
+        return lambda seconds: [each.fileno() for each in select.select(sockets, [], [], seconds)[0]]
+    poll = select.poll()  # Without the selectors module, since every vote waits here.
+    for each in sockets:
+        poll.register(each, select.POLLIN)
+    return lambda seconds: dict(poll.poll(1000 * seconds))
+
+
 class StoreLost(Exception):
     """The store can no longer be reached."""
 
@@ -31,8 +42,7 @@ class Waker:
         self.socket, self._sender = socket.socketpair()
         self.socket.setblocking(False)
         self._sender.setblocking(False)
-        self._selector = Selector()
-        self._selector.register(self.socket, selectors.EVENT_READ)
+        self._readable = readable(self.socket)
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):  # Full, so already awake; or closed.
@@ -43,7 +53,7 @@ class Waker:
             self.socket.recv(4096)
 
     def wait(self, seconds: float) -> bool:
-        woken = bool(self._selector.select(seconds))
+        woken = bool(self._readable(seconds))
         if woken:
             self.clear()
         return woken

@@ -15,7 +15,7 @@ import time
 from collections.abc import Sequence
 
 from ..._protocol.wire import MAX_BYTES, MalformedRecord
-from .store import TICK, Patience, Selector, StoreLost, Waker
+from .store import TICK, Patience, Selector, StoreLost, Waker, readable
 
 _VALIDATE, _SET, _COMPARE_SET, _GET, _ADD, _CHECK, _WAIT, _, _DELETE, _APPEND, _MULTI_GET, _, _CANCEL_WAIT = (
     bytes([number]) for number in range(13)
@@ -60,9 +60,7 @@ class TcpStore:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         if hasattr(socket, "TCP_KEEPIDLE"):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE)
-        self._readable = Selector()
-        self._readable.register(connection, selectors.EVENT_READ)
-        self._readable.register(self._waker.socket, selectors.EVENT_READ)
+        self._readable = readable(connection, self._waker.socket)
         connection.send(_VALIDATE + _MAGIC)
         return connection
 
@@ -91,8 +89,8 @@ class TcpStore:
     def _receive(self, seconds: float) -> bool:
         """Read what has come, and say whether anything had."""
         assert self._socket is not None
-        ready = self._readable.select(seconds)
-        if any(key.fileobj is self._socket for key, _ in ready):
+        ready = self._readable(seconds)
+        if self._socket.fileno() in ready:
             try:
                 data = self._socket.recv(1 << 16)
             except BlockingIOError:

@@ -55,12 +55,16 @@ class Tree:
         return [key for node, parent in self.path(index) for key in (self.key(node), self.arrivals(parent))]
 
     def read_children(self, store: Store, node: Node) -> Records:
+        """And theirs, where a child is split or was never merged."""
         children = self.children(node)
-        found = list(zip(children, store.get([self.key(child) for child in children]), strict=True))
-        below = [
-            each for child, data in found if child.level and data == SPLIT for each in self.read_children(store, child)
-        ]
-        return [*found, *below]
+        there = [child for child in children if not child.level or store.has(self.key(child))]
+        values = dict(zip(there, store.get([self.key(child) for child in there]) if there else (), strict=True))
+        found: list[tuple[Node, bytes]] = []
+        for child in children:
+            found.append((child, data := values.get(child, SPLIT)))
+            if child.level and data == SPLIT:
+                found += self.read_children(store, child)
+        return found
 
     def climb(self, store: Store, index: int, data: bytes, merge: Callable[[Records], object]) -> Records | None:
         """The last rank of all gets the records under the root. It leaves no key behind."""
