@@ -32,5 +32,7 @@ def merge(parts: Iterable[Sums]) -> Sums:
     for part in parts:
         for key, own in part.entries:
             old = merged.get(key)
-            merged[key] = own if old is None else Sum(old.total + own.total, old.ranks + own.ranks, old.first)
+            merged[key] = (
+                own if old is None else Sum(old.total + own.total, old.ranks + own.ranks, min(old.first, own.first))
+            )
     return Sums(tuple(merged.items()))

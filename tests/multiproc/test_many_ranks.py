@@ -12,7 +12,7 @@ import collsafe
 from collsafe import DivergenceError, StallError, agree_raise, agreed
 from collsafe._backends.c10d import hub, tcpstore, tree
 
-from .support import await_peer, check_groups, fails, session, signal_peers, store, until
+from .support import check_groups, fails, session, signal_peers, store, until
 
 
 @pytest.fixture(autouse=True)
@@ -40,11 +40,24 @@ def test_one_rank_of_each_host_votes_on_the_store(monkeypatch):
 
 
 @pytest.mark.ranks(5)
+@pytest.mark.parametrize("fan_in", [2, 3, 16])
+def test_numbers_go_through_the_hub_if_they_fit(rank, fan_in, monkeypatch):
+    monkeypatch.setattr(tree, "FAN_IN", fan_in)
+    collsafe.any_rank(False)
+    sent = record(monkeypatch, "_send")
+    assert collsafe.reduce_metrics({"rank": rank, rank: 1}) == {"rank": 2, **dict.fromkeys(range(5), 1)}
+    assert bool(sent) != session().teams[0].hub.follows
+    many = {f"key {number}": 1 / (number + 3) for number in range(2000)}
+    for owner in range(5):
+        assert collsafe.reduce_metrics({"rank": rank} | (many if rank == owner else {})) == {"rank": 2, **many}
+
+
+@pytest.mark.ranks(5)
 @pytest.mark.parametrize("too_large_to_merge", [False, True])
 def test_reports_are_read_a_few_at_a_time(rank, too_large_to_merge, monkeypatch):
     collsafe.any_rank(False)
     if too_large_to_merge:
-        monkeypatch.setattr(tree, "merged", lambda *_: tree.SPLIT)
+        monkeypatch.setattr(tree.Tree, "merged", lambda *_: tree.SPLIT)
     reads = record(monkeypatch, "get")
     for culprits in ([3], [0, 4], range(5)):
         with fails(ranks=culprits) as caught, agree_raise():
@@ -107,8 +120,5 @@ def test_a_follower_passes_although_its_hub_never_tells_it(rank):
     own = session().teams[0].hub
     assert own.leads != own.follows
     if own.leads:
-        own.send = lambda meeting: None
-    with agree_raise(timeout=5):
-        pass
-    signal_peers(rank)
-    await_peer(rank ^ 1)
+        own.send = lambda message: None
+    assert collsafe.reduce_metrics({"rank": rank}) == {"rank": 1.5}

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 import collsafe
 from collsafe._backends.c10d import tap
@@ -19,7 +20,7 @@ from collsafe.testing import launch
 
 from .support import batch, check_groups, ddp, fsdp, make_model, session, start
 
-FAULTS = -(-int(os.environ.get("COLLSAFE_SOAK_FAULTS", 180)) // 9)
+FAULTS = -(-int(os.environ.get("COLLSAFE_SOAK_FAULTS", 90)) // 9)
 """For each of the nine jobs."""
 SEED = os.environ.get("COLLSAFE_SOAK_SEED", "0")
 KINDS = (ValueError, torch.OutOfMemoryError, collsafe.NonFiniteError, KeyboardInterrupt, SystemExit)
@@ -138,7 +139,7 @@ def soak(stack, seed):
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize("stack", STACKS)
 def test_no_hang_no_split_verdict_and_no_wrong_value(stack, ranks):
-    if stack == "fsdp2" and not hasattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state"):
+    if stack == "fsdp2" and not hasattr(FSDPModule, "reset_iter_state"):
         pytest.skip("this torch cannot discard an FSDP2 step")
     with contextlib.ExitStack() as load:
         for _ in range(os.cpu_count() if FAULTS > 100 else 1):

@@ -12,13 +12,26 @@ import select
 import socket
 import struct
 import sys
+from collections.abc import Collection
+from typing import NamedTuple
 
 from .store import Waker
 
-_MESSAGE = struct.Struct("qq")
-"""A meeting's number, and a ballot."""
+MAX_ENCLOSURE = 4096
+_HEADER = struct.Struct("qqq")
 _CREDENTIALS = struct.Struct("3i")
 _BACKLOG = 4096
+
+
+class Message(NamedTuple):
+    """From a follower, its vote. From the hub, the news that the gate is open."""
+
+    meeting: int
+    ballot: int = 0
+    place: int = 0
+    """The sender's among the team's ranks."""
+    enclosure: bytes = b""
+    """The follower's numbers, or the total, if the block adds any up and they fit."""
 
 
 def address(prefix: str) -> bytes:
@@ -34,7 +47,7 @@ class Hub:
         self._listener: socket.socket | None = None
         self._peers: dict[int, socket.socket] = {}
         self._followers = 0
-        self._ballots: dict[int, tuple[int, int]] = {}
+        self._latest: dict[int, Message] = {}
         self._waker: Waker | None = None
         if prefix and sys.platform == "linux":
             with contextlib.suppress(OSError):
@@ -73,9 +86,8 @@ class Hub:
     def leads(self) -> bool:
         return self._followers > 0
 
-    def send(self, meeting: int, ballot: int = 0) -> None:
-        """From a follower, its ballot. From the hub, the news that the gate is open."""
-        data = _MESSAGE.pack(meeting, ballot)
+    def send(self, message: Message) -> None:
+        data = _HEADER.pack(*message[:3]) + message.enclosure
         for peer in self._peers.values():
             try:  # noqa: SIM105
                 peer.send(data, socket.MSG_NOSIGNAL)
@@ -96,11 +108,13 @@ class Hub:
         return self._has_all(meeting)
 
     def _has_all(self, meeting: int) -> bool:
-        return [number for number, _ in self._ballots.values()].count(meeting) == (self._followers or 1)
+        return [each.meeting for each in self._latest.values()].count(meeting) == (self._followers or 1)
 
     def _receive(self, fd: int) -> bool:
         try:
-            self._ballots[fd] = _MESSAGE.unpack(self._peers[fd].recv(_MESSAGE.size))
+            data = self._peers[fd].recv(_HEADER.size + MAX_ENCLOSURE)
+            meeting, ballot, place = _HEADER.unpack_from(data)
+            self._latest[fd] = Message(meeting, ballot, place, data[_HEADER.size :])
         except (OSError, struct.error):
             return False
         return True
@@ -112,8 +126,9 @@ class Hub:
                 pass
 
     @property
-    def total(self) -> int:
-        return sum(ballot for _, ballot in self._ballots.values())
+    def heard(self) -> Collection[Message]:
+        """The latest from each peer."""
+        return self._latest.values()
 
     def close(self) -> None:
         for each in (self._listener, *self._peers.values()):

@@ -310,7 +310,7 @@ class Monitor:
         if round_ is Round.FREEZE:
             team.strand.waker.wake()  # It may be waiting at the exit of an inner block.
         tree, kind = Tree(keys.reports(meeting.number, round_), team.ranks), rounds.REPORT_TYPES[round_]
-        records = tree.climb(self._store, team.index, data, lambda records: tree.bundle(records, kind))
+        records = tree.climb(self._store, team.index, data, lambda records: tree.merged(records, kind))
         if records is not None:
             reports = tree.reports(records, kind)
             name = path[meeting.level - 1] if 0 < meeting.level <= len(path) else ""

@@ -17,7 +17,7 @@ from . import connections, groups, internals
 from .keys import Keys
 from .sight import Lookout, Sight
 from .store import Store
-from .tree import SPLIT, Node, Tree, merged
+from .tree import SPLIT, Node, Tree
 
 if TYPE_CHECKING:
     from .team import StoreTeam
@@ -94,7 +94,7 @@ class RollCaller:
             if parent == tree.root or store.add(tree.arrivals(parent), 1) % len(tree.children(parent)):
                 break
             records = tree.read_children(store, parent)
-            store.set(tree.key(parent), merged(records, lambda records: tree.bundle(records, Answer)))
+            store.set(tree.key(parent), tree.merged(records, Answer))
 
     def _state(self) -> tuple[object, ...]:
         meeting = self._team.member.meeting

@@ -8,11 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..._protocol import bundles, sums, wire
+from ..._protocol import bundles, wire
 from ..._protocol.bundles import Bundle
 from .store import Store
 
 FAN_IN = 16
+_COUNT = 256
+"""A node's counter holds the arrivals below this, and above it a bit for each child that has a record."""
 SPLIT = b"split"
 """Stands for a node whose children are too large to merge."""
 
@@ -54,10 +56,13 @@ class Tree:
         """What one rank may have left in a tree that was not completed."""
         return [key for node, parent in self.path(index) for key in (self.key(node), self.arrivals(parent))]
 
-    def read_children(self, store: Store, node: Node) -> Records:
-        """And theirs, where a child is split or was never merged."""
+    def read_children(self, store: Store, node: Node, present: int | None = None) -> Records:
+        """And theirs, where a child is split or was never merged. ``present`` has a bit for each with a record."""
         children = self.children(node)
-        there = [child for child in children if not child.level or store.has(self.key(child))]
+        if present is None:
+            there = [child for child in children if not child.level or store.has(self.key(child))]
+        else:
+            children = there = [child for child in children if present >> child.place % FAN_IN & 1]
         values = dict(zip(there, store.get([self.key(child) for child in there]) if there else (), strict=True))
         found: list[tuple[Node, bytes]] = []
         for child in children:
@@ -66,15 +71,22 @@ class Tree:
                 found += self.read_children(store, child)
         return found
 
-    def climb(self, store: Store, index: int, data: bytes, merge: Callable[[Records], object]) -> Records | None:
-        """The last rank of all gets the records under the root. It leaves no key behind."""
+    def climb(
+        self, store: Store, index: int, data: bytes, merge: Callable[[Records], bytes], speaks_for: int = 1
+    ) -> Records | None:
+        """The last rank of all gets the records under the root. It leaves no key behind.
+
+        ``data`` may speak for several leaves with one parent, of which the others then have no record.
+        """
         for node, parent in self.path(index):
             store.set(self.key(node), data)
-            if store.add(self.arrivals(parent), 1) < len(self.children(parent)):
+            arrival = (1 if node.level else speaks_for) + (_COUNT << node.place % FAN_IN)
+            present, arrived = divmod(store.add(self.arrivals(parent), arrival), _COUNT)
+            if arrived < len(self.children(parent)):
                 break
-            records = self.read_children(store, parent)
+            records = self.read_children(store, parent, present)
             if parent != self.root:
-                data = merged(records, merge)
+                data = merge(records)
             spent = [] if data == SPLIT and parent != self.root else [self.key(each) for each, _ in records]
             store.delete([*spent, self.arrivals(parent)])
             if parent == self.root:
@@ -89,23 +101,18 @@ class Tree:
             if not (node.level and data == SPLIT)
         )
 
+    def merged(self, records: Records, kind: type) -> bytes:
+        bundle = self.bundle(records, kind)
+        try:
+            return wire.encode(bundle)
+        except wire.MalformedRecord:
+            return SPLIT
+
     def reports(self, records: Records, kind: type) -> list[Any]:
         """Those of all ranks, in order, from the records under the root."""
-        if self.root.level == 1:
+        if self.root.level == 1 and len(records) == len(self.ranks):
             return [wire.decode(data, kind) for _, data in records]
         found = bundles.expand(self.bundle(records, kind))
         if found.keys() != set(self.ranks) or not all(isinstance(report, kind) for report in found.values()):
             raise wire.MalformedRecord(f"expected a {kind.__name__} from each rank")
         return [found[rank] for rank in self.ranks]
-
-
-def merged(records: Records, merge: Callable[[Records], object]) -> bytes:
-    whole = merge(records)
-    try:
-        return wire.encode(whole)
-    except wire.MalformedRecord:
-        return SPLIT
-
-
-def add_up(records: Records) -> sums.Sums:
-    return sums.merge(wire.decode(data, sums.Sums) for node, data in records if not (node.level and data == SPLIT))
