@@ -54,7 +54,16 @@ if way == "collsafe":
 elif way.startswith("nvrx"):
     from nvidia_resiliency_ext import inprocess
 
+    from collsafe._backends.c10d.connections import abort_groups
+
+    class Abort(inprocess.abort.AbortTorchDistributed):
+        """Its own releases a blocked peer only on NCCL, so it is lent collsafe's way to do that on Gloo."""
+
+        def __call__(self, state: object) -> object:
+            abort_groups(())
+            return super().__call__(state)
+
     intervals = ("monitor_thread_interval", "monitor_process_interval", "heartbeat_interval", "last_call_wait")
     tuned = dict.fromkeys((*intervals, "progress_watchdog_interval"), timedelta(seconds=0.05)) if "tuned" in way else {}
-    train = inprocess.Wrapper(store_kwargs={"port": int(sys.argv[3])}, **tuned)(train)
+    train = inprocess.Wrapper(abort=Abort(), store_kwargs={"port": int(sys.argv[3])}, **tuned)(train)
 train()

@@ -5,12 +5,13 @@ import torch.distributed as dist
 from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
 import collsafe
+from collsafe._backends.c10d import tap
 from collsafe.testing import launch
 
 from .figures import compare, microseconds
 
 
-def measure() -> tuple[list[float], list[float]]:
+def measure() -> dict[str, list[float]]:
     group, tensor = dist.new_group(backend="fake"), torch.ones(8)
 
     def series() -> float:
@@ -20,13 +21,17 @@ def measure() -> tuple[list[float], list[float]]:
             dist.barrier()
         return took
 
-    plain, tapped = [series() for _ in range(5)], []
+    found = {"no tap": [series() for _ in range(5)], "collsafe": [], "a tap that only passes the call on": []}
     for _ in range(5):
         with collsafe.agree_raise():
-            tapped.append(series())
-    return tapped, plain
+            found["collsafe"].append(series())
+        observer, tap.observer = tap.observer, None
+        found["a tap that only passes the call on"].append(series())
+        tap.observer = observer
+    return found
 
 
 def main() -> None:
     runs = [launch(measure).values()[0] for _ in range(3)]
-    compare("in a block", [x for run in runs for x in run[0]], {"no tap": [x for run in runs for x in run[1]]})
+    found = {name: [value for run in runs for value in run[name]] for name in runs[0]}
+    compare("in a block", found.pop("collsafe"), found)
