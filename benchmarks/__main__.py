@@ -7,6 +7,7 @@ import os
 NAMES = ("votes", "mpi", "tap", "steps", "faults", "restarts", "leaks", "harness", "scale")
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"the default is all: {', '.join(NAMES)}")
 names = parser.parse_args().names or NAMES

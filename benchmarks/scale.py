@@ -1,6 +1,7 @@
 """the protocol on one TCPStore, with up to 1,024 processes that count as hosts of 8. Target: linear work."""
 
 import ctypes
+import gc
 import logging
 import multiprocessing
 import os
@@ -109,6 +110,7 @@ def measure(size: int) -> dict[str, list[float]]:
     clients = [context.Process(target=client, args=(rank, size, port, counts, barrier)) for rank in range(size)]
     found: dict[str, list[list[float]]] = {name: [] for name in PHASES}
     try:
+        gc.freeze()  # Or each client's first collection would copy all of torch's pages.
         for each in clients:
             each.start()
         server = dist.TCPStore(

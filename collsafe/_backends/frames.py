@@ -71,8 +71,9 @@ def _format_site(filename: str, line: int | None) -> str:
 def site(frame: FrameType | None) -> str:
     """The innermost line of the user's code, as ``train.py:12``."""
     while frame is not None:
-        if is_users(frame):
-            return _format_site(frame.f_code.co_filename, frame.f_lineno)
+        filename = frame.f_code.co_filename
+        if _is_users.get(filename, True) and is_users(frame):  # Most frames are known to be a library's.
+            return _format_site(filename, frame.f_lineno)
         frame = frame.f_back
     return ""
 

@@ -54,7 +54,7 @@ class Meeting:
 
     @property
     def frozen(self) -> bool:
-        return Round.FREEZE in self.filed
+        return bool(self.filed) and Round.FREEZE in self.filed  # Asked at every operation, and an enum is slow to hash.
 
     @property
     def decided(self) -> bool:

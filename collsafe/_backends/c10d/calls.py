@@ -85,7 +85,9 @@ def _flatten(value: Any) -> list[torch.Tensor]:
 
 
 def _specs(tensors: list[torch.Tensor]) -> tuple[Spec, ...]:
-    return tuple([(_DTYPES[tensor.dtype], tuple(tensor.shape)) for tensor in tensors])
+    if len(tensors) == 1:
+        return ((_DTYPES[tensors[0].dtype], tuple(tensors[0].shape)),)
+    return tuple([(_DTYPES[tensor.dtype], tuple(tensor.shape)) for tensor in tensors]) if tensors else ()
 
 
 def _reduction(boxed: Any) -> int:

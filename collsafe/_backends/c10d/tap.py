@@ -93,8 +93,9 @@ def _kernel(name: str, operator: Any, layout: Layout) -> Callable[..., Any]:
         caller = sys._getframe().f_back if name in ("broadcast_", "allgather_") else None
         # DDP's C++ would go on to build its buckets from filler before Python had a chance to raise.
         wait_here = caller is not None and internals.is_ddp(frames.module_of(caller), caller.f_code.co_name)
-        issue = functools.partial(_issue, group, backend, request, run, wait_here and backend == "gloo")
-        return issue() if spy is None else spy(request, issue)
+        if spy is None:
+            return _issue(group, backend, request, run, wait_here)
+        return spy(request, functools.partial(_issue, group, backend, request, run, wait_here))
 
     return internals.never_compiled(kernel)
 
@@ -111,7 +112,7 @@ def _issue(group: groups.Group, backend: str, request: Request, run: Callable[[]
         raise
     work = work_in(result)
     current.issued(flight, work)
-    if wait_here and work is not None:
+    if wait_here and backend == "gloo" and work is not None:
         work.wait()
     return result
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from ..._protocol import exceptions, report
@@ -13,7 +13,7 @@ from ..._protocol.exceptions import message_of
 from ..._protocol.ledger import Ledger
 from ..._protocol.member import Member
 from ..._protocol.messages import Alarm, Verdict
-from ..._protocol.ops import ANY_SOURCE
+from ..._protocol.ops import ANY_SOURCE, NOBODY
 from ..._protocol.tally import Tally
 from ..._protocol.text import first_line
 from ..._settings import log
@@ -76,7 +76,7 @@ class StoreTeam:
         self._store: Store | None = None
         self.monitor = Monitor(self)
 
-    def spans(self, ranks: tuple[int, ...]) -> bool:
+    def spans(self, ranks: Iterable[int]) -> bool:
         return self._rank_set.issuperset(ranks)
 
     def shared_groups(self) -> tuple[str, ...]:
@@ -87,8 +87,9 @@ class StoreTeam:
         self.strand.moves += 1
         if flight.op.queued:
             self.strand.last_queued = channel, flight.op
-        ends = tuple(end for end in (channel.source, channel.destination) if end != ANY_SOURCE)
-        if not (self.counting and group.ranks) or (channel.point_to_point and not self.spans(ends)):
+        if not (self.counting and group.ranks):
+            return
+        if channel.destination != NOBODY and not self.spans({channel.source, channel.destination} - {ANY_SOURCE}):
             return
         if group.name not in self._memberships:
             self.group_ranks[group.name] = group.ranks

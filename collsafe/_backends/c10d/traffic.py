@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 import weakref
@@ -28,20 +29,26 @@ class Traffic:
 
     def issuing(self, group: Group, backend: str, request: Request) -> Flight | None:
         session, call, ident = self._session, request.call, threading.get_ident()
-        owners = [team for team in session.teams if _owns(team, group, backend, ident)]
+        owners, ledgers = [], []
+        for team in session.teams:
+            if _owns(team, group, backend, ident):
+                owners.append(team)
+                ledgers.append(team.ledger)
         if not owners:
             return None
         channel = _channel(group, backend, request, session.rank)
         op = Op(call, frames.site(sys._getframe(1)), pending=True, queued=request.queued)
         addresses = []
         for tensor in request.written:
-            op.writes_state |= isinstance(tensor, torch.nn.Parameter)
+            op.writes_state |= issubclass(type(tensor), torch.nn.Parameter)
             if tensor.layout is torch.strided:
                 addresses.append(tensor.data_ptr())
-        strict = next((team for team, block in owners[0].strand.blocks if block.strict and team in owners), None)
-        if strict is not None and not channel.point_to_point and group.ranks and not session.aborted:
-            strict.strictness.check(channel, op)
-        flight = Flight(op, channel, group, [team.ledger for team in owners], tuple(addresses), internals.in_backward())
+        for team, block in owners[0].strand.blocks:
+            if block.strict and team in owners:
+                if not channel.point_to_point and group.ranks and not session.aborted:
+                    team.strictness.check(channel, op)
+                break
+        flight = Flight(op, channel, group, ledgers, tuple(addresses), internals.in_backward())
         try:
             self._admit(flight, owners)
         except BaseException:
@@ -108,8 +115,8 @@ class Traffic:
                 flight.op.awaited = False
                 if error is None:
                     session.flights.land(flight)
-                for team in session.teams:
-                    if error is not None and team.ledger in flight.ledgers:
+                for team in session.teams if error is not None else ():
+                    if team.ledger in flight.ledgers:
                         team.dead_link = team.dead_link or connections.transport_error(error)
             if error is None or isinstance(error, Exception):  # Ctrl-C is news, and must not be covered up.
                 self._stop_if_exposed(flight)
@@ -120,7 +127,7 @@ class Traffic:
         session, ident = self._session, threading.get_ident()
         for team in session.teams:
             strand = team.strand
-            if team.filler == ident and not session.aborted:
+            if not session.aborted and (team.filler == ident or not (team.exposed or strand.unwound)):
                 continue
             ours = flight is not None and team.ledger in flight.ledgers
             exposed = team.exposed and (ours or strand.ident == ident)
@@ -145,9 +152,12 @@ def _owns(team: StoreTeam, group: Group, backend: str, ident: int) -> bool:
     return group.name == team.sole_backend_group
 
 
+_for_collectives = functools.lru_cache(maxsize=256)(Channel)
+
+
 def _channel(group: Group, backend: str, request: Request, rank: int) -> Channel:
     if request.peer == NOBODY or not (request.peer == ANY_SOURCE or 0 <= request.peer < len(group.ranks)):
-        return Channel(group.name, backend)
+        return _for_collectives(group.name, backend)
     peer = ANY_SOURCE if request.peer == ANY_SOURCE else group.ranks[request.peer]
     source, destination = (rank, peer) if request.call.kind == "send" else (peer, rank)
     return Channel(group.name, backend, source, destination, request.tag)

@@ -62,7 +62,7 @@ class Line:
         self.is_joined = self.is_leaving = self._is_mute = False
         self._result = array("q", Ballot(0, 0))
         self._result_spec = [self._result, MPI.INT64_T]
-        self._ballot: object = None
+        self._held: object = None
         self._outbox: list[MPI.Request] = []
         self._lock = threading.Lock()
 
@@ -78,7 +78,7 @@ class Line:
 
     def cast(self, subject: int, height: int = 0, needed: int = 1, extra: int = 0) -> MPI.Request:
         # mpi4py keeps no reference to the buffers of a non-blocking reduction.
-        self._ballot = ballot = _packed(subject, 0 if subject == ballots.REFUSAL else -subject, height, needed, extra)
+        self._held = ballot = _packed(subject, 0 if subject == ballots.REFUSAL else -subject, height, needed, extra)
         self.count += 1
         self.pending = request = self.private.Iallreduce(ballot, self._result_spec, MPI.MAX)
         return request
@@ -101,7 +101,7 @@ class Line:
         return self.reduce([number], MPI.MAX, finish)[0]
 
     def reduce(self, numbers: list[int], op: MPI.Op, finish: Finish) -> array[int]:
-        self._ballot = values = array("q", numbers)
+        self._held = values = array("q", numbers)
         finish(self.private.Iallreduce(MPI.IN_PLACE, [values, MPI.INT64_T], op))
         return values
 
@@ -110,7 +110,7 @@ class Line:
         comm, is_first = self.private, self.index == 0
         size, sizes = array("q", [len(report)]), array("q", [0] * (len(self.members) * is_first))
         held: list[object] = [report, size, sizes]
-        self._ballot = held
+        self._held = held
         finish(comm.Igather([size, MPI.INT64_T], [sizes, MPI.INT64_T] if is_first else None))
         held.append(joined := bytearray(sum(sizes)))
         finish(comm.Igatherv([report, MPI.BYTE], [joined, list(sizes), MPI.BYTE] if is_first else None))
