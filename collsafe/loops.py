@@ -14,14 +14,13 @@ from typing import Any, Generic, TypeVar
 from . import _signals
 from ._backends.base import Team
 from ._exchange import add_up, team_of
-from ._protocol.sums import Key, Sum
+from ._protocol.sums import MAX_KEYS, Key, Sum
 from ._settings import log
 from ._targets.accelerate_loader import LoaderState
 
 _T = TypeVar("_T")
 _K = TypeVar("_K", bound=Key)
 _RAN_OUT, _LAST, _LEFT = "ran out", "last", "left"
-_MAX_METRICS = 10_000
 _MAX_KEY = 200
 
 
@@ -37,14 +36,16 @@ def reduce_metrics(metrics: Mapping[_K, Any], target: object = None) -> dict[_K,
     One rank's NaN makes that mean NaN. A bad value on any rank raises on all.
     """
     sums: dict[Any, Sum] = add_up(team_of(target), "reduce_metrics()", lambda: _scalars(metrics))
+    if len(sums) > MAX_KEYS:
+        raise ValueError(f"The ranks have over {MAX_KEYS} different metrics between them. Split the call.")
     return {key: each.total / each.ranks for key, each in sums.items()}
 
 
 def _scalars(metrics: object) -> dict[Key, float]:
     if not isinstance(metrics, Mapping):
         raise TypeError(f"reduce_metrics takes a dict, not {type(metrics).__name__}. With nothing to add, pass {{}}.")
-    if len(metrics) > _MAX_METRICS:
-        raise ValueError(f"reduce_metrics takes at most {_MAX_METRICS} metrics in one call, not {len(metrics)}.")
+    if len(metrics) > MAX_KEYS:
+        raise ValueError(f"reduce_metrics takes at most {MAX_KEYS} metrics in one call, not {len(metrics)}.")
     return {_key(key): _scalar(key, value) for key, value in metrics.items() if value is not None}
 
 

@@ -59,6 +59,8 @@ class Ballot(NamedTuple):
 
 # What a rank waits for.
 VOTE, DESERTERS, MESSAGE, TRANSFER, COLLECTIVE, UNGUARDED = "vote", "gone", "message", "transfer", "call", "unguarded"
+LIBRARY = "library"
+"""A call into C that was given a communicator. It may just as well be computing."""
 
 
 @dataclass(frozen=True)
@@ -133,10 +135,12 @@ def diagnose(roll: diagnosis.Roll, present: Mapping[int, Presence], nudge: Nudge
     if not staying or (nudge.has_left and not all_wait):
         return None
     if all_wait and any(answer.causes for answer in roll.answers.values()):
-        beyond_reach = (UNGUARDED, TRANSFER, *[COLLECTIVE] * any(each.broke_off for each in present.values()))
+        beyond_reach = (UNGUARDED, LIBRARY, TRANSFER, *[COLLECTIVE] * any(each.broke_off for each in present.values()))
         if blocked := [rank for rank, each in staying.items() if each.awaits in beyond_reach]:
             problem = f"nothing can release {name_ranks(blocked)} from an MPI call that collsafe does not guard"
             return diagnosis.fatal(roll, [], problem)
+    if nudge.has_left and any(each.awaits == LIBRARY for each in staying.values()):
+        return None
     return diagnosis.stalled(roll, nudge.timeout)
 
 

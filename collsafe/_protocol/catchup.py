@@ -159,7 +159,7 @@ def _in_issue_order(gaps: list[_Gap]) -> list[_Gap]:
     for gap in gaps:
         for rank, op in gap.issued.items():
             by_rank[rank].append((op.order, gap.node))
-    sorter = graphlib.TopologicalSorter[_Node](dict.fromkeys(by_node, ()))
+    sorter: graphlib.TopologicalSorter[_Node] = graphlib.TopologicalSorter(dict.fromkeys(by_node, ()))
     for issued in by_rank.values():
         for (_, before), (_, after) in itertools.pairwise(sorted(issued)):
             sorter.add(after, before)

@@ -50,6 +50,8 @@ def render(verdict: Verdict) -> str:
     lines += [f"{name_ranks(ranks)}: {place}" for place, ranks in verdict.places]
     if verdict.problem and verdict.causes:
         lines.append(f"The job cannot go on: {verdict.problem}.")
+    elif detail := verdict.problem.partition("\n")[2]:
+        lines.append(detail)
     if lines:
         parts.append("\n".join(lines))
     return printable("\n\n".join(parts))

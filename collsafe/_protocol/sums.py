@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 Key = str | int
+MAX_KEYS = 10_000
+"""A merge keeps one more than this, which shows that there were too many."""
 
 
 class Sum(NamedTuple):
@@ -35,4 +37,4 @@ def merge(parts: Iterable[Sums]) -> Sums:
             merged[key] = (
                 own if old is None else Sum(old.total + own.total, old.ranks + own.ranks, min(old.first, own.first))
             )
-    return Sums(tuple(merged.items()))
+    return Sums(tuple(merged.items())[: MAX_KEYS + 1])

@@ -7,7 +7,9 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
+import weakref
 
 import pytest
 
@@ -16,7 +18,7 @@ from collsafe import DivergenceError, RankError, agree_raise
 from collsafe.testing import _mpiexec, launch
 
 from .test_contract import fail_if
-from .wires import BACKENDS, fails, on_ranks, still_works
+from .wires import BACKENDS, fails, on_ranks, still_works, until
 
 pytestmark = pytest.mark.skipif("mpi" not in BACKENDS, reason="COLLSAFE_TEST_BACKENDS leaves out mpi")
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="this environment has no torch")
@@ -106,8 +108,6 @@ def test_it_is_a_real_communicator_and_what_is_made_from_it_stays_guarded(wire):
 def test_freed_communicators_give_their_duplicates_back(wire):
     from collsafe._backends.mpi import session
 
-    from .wires import until
-
     for _ in range(50):
         made = wire.target.Dup()
         with agree_raise(made):
@@ -133,6 +133,8 @@ def test_sends_and_receives_of_a_failed_block_are_taken_back(wire):
         lambda: comm.mprobe(1),
         lambda: comm.irecv(source=1).wait(),
         lambda: comm.Irecv(large),
+        lambda: until(comm.iprobe),
+        lambda: until(comm.Irecv(large).Test),
         lambda: comm.sendrecv("stale", right, source=left),
         lambda: comm.Sendrecv(large, right, recvbuf=large.copy(), source=left),
     ):
@@ -223,15 +225,11 @@ def test_peers_that_keep_talking_unguarded_are_not_aborted(wire):
 def test_a_signal_during_a_vote_does_not_split_the_ranks(wire):
     from collsafe._backends.mpi import session
 
-    from .wires import until
-
     def interrupt_the_wait():
         until(lambda: session.current().strand.wait)
         signal.raise_signal(signal.SIGINT)
         until(lambda: session.current().strand.deferred)
         wire.target.send(None, 1)
-
-    import threading
 
     with pytest.raises(KeyboardInterrupt), agree_raise():
         if wire.rank == 0:
@@ -240,6 +238,55 @@ def test_a_signal_during_a_vote_does_not_split_the_ranks(wire):
             wire.target.recv(source=0)
         wire.sum(1)
     still_works(wire)
+
+
+@on_mpi
+def test_a_failure_that_passes_a_collective_in_finally_stays_the_cause(wire):
+    with fails(ranks=[1]), agree_raise():
+        made = wire.target.Dup()
+        try:
+            fail_if(wire.rank == 1)
+            made.allreduce(1)
+        finally:
+            made.Free()
+    still_works(wire)
+
+
+@on_mpi
+def test_a_receive_from_before_the_block_can_be_waited_for_and_gets_no_marker(wire):
+    comm, buffer = wire.target, bytearray(64)
+    request = comm.Irecv(buffer, source=1, tag=5)
+    with fails(ranks=[1]), agree_raise():
+        fail_if(wire.rank == 1)
+        request.Wait()
+    with fails(RankError, ranks=[1], recoverable=False) as caught, agree_raise():
+        if wire.rank == 1:
+            comm.Send(b"stale", 0, tag=5)
+            raise ValueError
+    assert "a receive from before the block" in str(caught.error)
+
+
+@on_mpi
+def test_other_spellings_and_other_threads_are_no_divergence(wire):
+    from mpi4py import MPI
+
+    comm, buffer, made = wire.target, bytearray(8), []
+    aside = comm.Dup()
+    with agree_raise(strict=True):
+        comm.barrier() if wire.rank else comm.Barrier()
+        comm.Bcast([buffer, [buffer, MPI.BYTE], [buffer, 8, MPI.BYTE]][wire.rank])
+        (thread := threading.Thread(target=lambda: made.append(aside.Dup().allreduce(1)))).start()
+        thread.join(30)
+    assert made == [3]
+
+
+@on_mpi
+def test_watching_a_thread_does_not_keep_its_variables_alive(wire):
+    large = threading.Event()
+    reference = weakref.ref(large)
+    time.sleep(1.2)  # Long enough for a look at what kind of call this is.
+    del large
+    assert reference() is None
 
 
 @on_mpi
@@ -252,6 +299,8 @@ def test_bad_targets_are_refused(wire):
         pass
     with pytest.raises(ValueError, match="COMM_NULL"), agree_raise(MPI.COMM_NULL):
         pass
+    with pytest.raises(TypeError, match="plain mpi4py"):
+        collsafe.guard(importlib.import_module("mpi4py.util.pkl5").Intracomm(part))
     with pytest.raises(TypeError, match="no options"):
         collsafe.guard(MPI.COMM_WORLD, skip=ValueError)
     with fails(ranks=[wire.rank]), agree_raise(MPI.COMM_SELF):
@@ -303,10 +352,37 @@ def test_a_healthy_job_ends_quietly_and_waits_for_a_slow_rank(mpiexec, ending):
     assert (result.returncode, result.stdout.count("finished"), result.stderr) == (0, 3, "")
 
 
-@pytest.mark.parametrize("peers", ["comm.Barrier()", "collsafe.any_rank(True)"])
+@pytest.mark.parametrize("peers", ["comm.Barrier()", "collsafe.any_rank(True)", "guarded.Barrier()"])
 def test_an_error_between_blocks_does_not_hang_in_finalize(mpiexec, peers):
-    result = mpiexec(f"collsafe.any_rank(True)\n1 / (rank - 1)\n{peers}")
+    result = mpiexec(f"guarded = collsafe.guard(comm)\n1 / (rank - 1)\n{peers}")
     assert result.returncode == 70 and "ZeroDivisionError" in result.stderr.partition("collsafe: ")[2]
+
+
+@pytest.mark.parametrize(("before", "status"), [((), 70), (("-m", "mpi4py"), 3)])
+def test_a_failing_exit_does_not_hang_in_finalize(mpiexec, before, status):
+    assert mpiexec("collsafe.any_rank(True)\nrank == 1 and sys.exit(3)\ncomm.Barrier()", *before).returncode == status
+
+
+def test_the_programs_exit_hooks_can_still_use_mpi(mpiexec):
+    result = mpiexec(
+        """
+        import atexit
+        if rank == 0:
+            atexit.register(comm.send, "stop", 1)
+        collsafe.any_rank(True)
+        if rank == 1:
+            print(comm.recv())
+        """,
+        ranks=2,
+        COLLSAFE_TIMEOUT=5,
+    )
+    assert (result.returncode, result.stdout) == (0, "stop\n")
+
+
+def test_a_solver_that_outlasts_a_finished_rank_is_left_alone(mpiexec):
+    solver = "import functools\nsolve = functools.partial(sorted, key=time.sleep)\n"
+    result = mpiexec(f"{solver}collsafe.any_rank(True)\nsolve({{5 * rank: comm}})", ranks=2, COLLSAFE_TIMEOUT=1)
+    assert result.returncode == 0, result.stderr
 
 
 def test_an_uncaught_agreed_error_needs_no_abort(mpiexec):

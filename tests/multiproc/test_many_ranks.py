@@ -48,6 +48,8 @@ def test_numbers_go_through_the_hub_if_they_fit(rank, fan_in, monkeypatch):
     assert collsafe.reduce_metrics({"rank": rank, rank: 1}) == {"rank": 2, **dict.fromkeys(range(5), 1)}
     assert bool(sent) != session().teams[0].hub.follows
     many = {f"key {number}": 1 / (number + 3) for number in range(2000)}
+    with pytest.raises(ValueError, match="between them"):
+        collsafe.reduce_metrics({f"{rank} {number}": 0 for number in range(2001)})
     for owner in range(5):
         assert collsafe.reduce_metrics({"rank": rank} | (many if rank == owner else {})) == {"rank": 2, **many}
 

@@ -59,6 +59,8 @@ class Line:
         """The latest that this rank has passed on."""
         self.unvoted = 0
         """Non-blocking collectives begun, and blocking ones that raised. Unless all ranks agree, MPI is out of step."""
+        self.receives: list[tuple[int, int, MPI.Request]] = []
+        """Source, tag and request of non-blocking receives, in blocks or not."""
         self.is_joined = self.is_leaving = self._is_mute = False
         self._result = array("q", Ballot(0, 0))
         self._result_spec = [self._result, MPI.INT64_T]

@@ -18,7 +18,7 @@ from ..._protocol.text import printable
 from .. import frames
 from ..clock import AwakeClock
 from .line import Line
-from .sight import Sight
+from .sight import GIVEN, Sight
 from .strand import Wait
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ class Monitor:
         self._moves, self._unanswered, self._called = -1, 0, 0
         self._wait: Wait | None = None
         self._warn_after = self._next_notice = _settings.warn_after()
+        self._patience = 0.9 * _settings.default_timeout()
         self._calls: list[_RollCall] = []
         self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._retiring: dict[Line, Iterator[None]] = {}
@@ -99,7 +100,9 @@ class Monitor:
     def _look(self) -> None:
         strand, now = self._session.strand, self._clock.now()
         self._now, wait = now, strand.wait
-        self._sight.look(strand.ident, now)
+        session = self._session
+        has_failed = session.fatal or any(line.stop.number > line.count - bool(line.refusal) for line in session.lines)
+        self._sight.look(strand.ident, now, bool(has_failed) or now - self._sight.since >= self._patience)
         if strand.moves != self._moves or frames.in_debugger(frames.of_thread(strand.ident)):
             self._moves, self._moved_at, self._wait, self._waits_since = strand.moves, now, wait, now
         elif wait is not self._wait:
@@ -116,7 +119,8 @@ class Monitor:
             state, awaits, operation = "blocked" if wait.operation else "exit", wait.awaits, wait.operation
             since = self._waits_since if is_current else now
         elif self._sight.call:
-            state, awaits, operation, since = "blocked", ballots.UNGUARDED, self._sight.call, self._sight.since
+            state, operation, since = "blocked", self._sight.call, self._sight.since
+            awaits = ballots.LIBRARY if operation.startswith(GIVEN) else ballots.UNGUARDED
         answer = Answer(
             call,
             line.rank,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import socket
 import sys
@@ -20,6 +19,7 @@ from ...errors import RankError
 from .. import ending, frames
 from ..base import Unwind
 from ..interrupt import interrupt
+from .exits import ExitWatch
 from .line import Line
 from .monitor import Monitor
 from .strand import Strand, Wait
@@ -80,7 +80,7 @@ class Session:
         self.monitor = Monitor(self)
         # MPI_Finalize begins by deleting the attributes of COMM_SELF. At exit mpi4py calls it when Python is gone.
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self._close(sys.exc_info()[1])), True)
-        atexit.register(lambda: self._close(getattr(sys, "last_value", None)))
+        self._exit = ExitWatch(self.depart, self._close)
         ending.before_exit.append(lambda: MPI.COMM_WORLD.Abort(ending.EXIT_STATUS))
 
     def own_strand(self) -> Strand:
@@ -187,12 +187,16 @@ class Session:
         is_failure = error is not None and not (isinstance(error, SystemExit) and not error.code)
         self.farewell = exceptions.causes_of(error, self.rank, self.host) if error and is_failure else ()
         for line in self.lines:
+            if self.farewell:  # It fails no block, but has the others look more closely at what they are blocked in.
+                self.monitor.spread(line, ballots.Stop(line.count + 1, 0))
             line.is_leaving = True
         self.monitor.wake()
 
     def _close(self, error: BaseException | None) -> None:
         """Takes the place of the wait in ``MPI_Finalize``, which would answer no peer and have no bound."""
         if self.pid != os.getpid() or not self.monitor.stop():
+            return
+        if self._exit.mpi4py_aborts:
             return
         self.depart(error)
         for stream in (sys.stdout, sys.stderr):

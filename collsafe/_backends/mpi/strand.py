@@ -63,6 +63,8 @@ class Strand:
         self.place = ""
         self.causes: tuple[Cause, ...] = ()
         self.original: BaseException | None = None
+        self.suspect: BaseException | None = None
+        """What it was handling when it was stopped."""
 
     def covering(self, line: Line) -> OpenBlock | None:
         """The innermost block that all ranks of ``line`` are in."""

@@ -13,7 +13,7 @@ from ... import _settings
 from ..._protocol import ballots, exceptions, report, sums, verdict, wire
 from ..._protocol.messages import Account, Consent, Final, Verdict
 from ..._protocol.sums import Sums
-from ..._protocol.text import name_block
+from ..._protocol.text import first_line, name_block
 from .. import frames
 from ..base import Block, Failed, Team, Unwind, free_frames
 from ..single import SingleTeam
@@ -165,6 +165,10 @@ class MpiTeam:
             # At once, since it may be all that is ever printed if the job is killed from outside.
             if exceptions.verdict_of(error) is None and not block.is_expected(verdict.lineage(type(error))):
                 _settings.log.error("collsafe: %s", report.headline(Verdict(strand.causes, block.name)))
+        hidden = error.__context__ if isinstance(error, Unwind) else None
+        if strand.suspect is None and not (hidden is None or isinstance(hidden, Unwind)):
+            strand.suspect = hidden
+            strand.place += f", while handling {type(hidden).__name__}: {first_line(exceptions.message_of(hidden))}"
         free_frames(block, error)
 
     def _fail(self, strand: Strand, top: OpenBlock) -> Failed | None:
@@ -219,6 +223,13 @@ class MpiTeam:
                 if most != -least:
                     problem = "a collective was begun, or broke off, on some ranks of a communicator and not on others"
         problem = mail.drain(letters, self.line, own.lines, self._until) or problem
+
+        # A failure on its way through a ``finally`` that holds a collective shows only as a vote that did not pass.
+        if (
+            not self.line.maximum(bool(strand.causes), lambda each: self._until(each.Test))
+            and strand.suspect is not None
+        ):
+            strand.causes, strand.original = exceptions.causes_of(strand.suspect, self.rank, own.host), strand.suspect
 
         def draft(accounts: list[Account]) -> Verdict:
             places = {each.rank: each.place for each in accounts if each.place}

@@ -1,0 +1,54 @@
+"""Learn that the program is ending, and whether that is on an error."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from mpi4py import MPI
+
+Listener = Callable[[BaseException | None], None]
+
+
+class _Last:
+    """atexit lets go of its hooks' arguments once all have run, and so this comes after those registered earlier."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def __del__(self) -> None:
+        self._action()
+
+
+class ExitWatch:
+    def __init__(self, on_error: Listener, at_last: Listener) -> None:
+        """``on_error`` runs before the program's earlier exit hooks and ``at_last`` after, since those may use MPI."""
+        self.mpi4py_aborts = False
+        """As it does under ``python -m mpi4py``."""
+        self._request: SystemExit | None = None
+        atexit.register(lambda _: self._error and on_error(self._error), _Last(lambda: at_last(self._error)))
+        plain_exit, plain_set_status = sys.exit, getattr(MPI, "_set_abort_status", None)
+
+        # Python shows an exit hook the exception that it ends on, but not the status.
+        @functools.wraps(plain_exit)
+        def exit(status: Any = None, /) -> NoReturn:
+            if threading.current_thread() is threading.main_thread():
+                self._request = SystemExit(status) if status else None
+            plain_exit(status)
+
+        def set_status(status: int) -> None:
+            assert plain_set_status is not None
+            self.mpi4py_aborts = bool(status)
+            plain_set_status(status)
+
+        sys.exit = exit
+        if plain_set_status is not None:
+            vars(MPI)["_set_abort_status"] = set_status
+
+    @property
+    def _error(self) -> BaseException | None:
+        return getattr(sys, "last_value", self._request)

@@ -1,0 +1,213 @@
+"""A guarded communicator's sends and receives: in a block they are recorded, and a peer's failure interrupts them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+
+from ..._protocol import ballots
+from .strand import Mail, OpenBlock, Wait
+from .team import MpiTeam
+from .wrapping import Guarded, Method, argument
+
+SENDS = {"Send": "Isend", "Ssend": "Issend", "Rsend": "Irsend", "Bsend": "Ibsend"}
+SENDS |= {"send": "isend", "ssend": "issend", "bsend": "ibsend"}
+_ANY = MPI.ANY_SOURCE
+_KEEP_REQUESTS = 256
+
+
+def wrappers(base: type[Any]) -> dict[str, Callable[[Method], Method]]:
+    """By the name of the method that each replaces."""
+    return {
+        **{name: functools.partial(_send, getattr(base, start)) for name, start in SENDS.items()},
+        **dict.fromkeys(SENDS.values(), _begin_send),
+        **dict.fromkeys(("Irecv", "irecv"), _begin_receive),
+        **dict.fromkeys(("Recv", "recv", "Probe", "probe", "Mprobe", "mprobe"), _receive),
+        **dict.fromkeys(("Iprobe", "iprobe", "Improbe", "improbe"), _poll),
+        **dict.fromkeys(("Sendrecv_replace", "Isendrecv", "Isendrecv_replace"), _counted),
+        "Sendrecv": lambda plain: _exchange(plain, "Isend", "Recv"),
+        "sendrecv": lambda plain: _exchange(plain, "isend", "recv"),
+    }
+
+
+def check(team: MpiTeam, peer: int, operation: str) -> None:
+    """Unwind if a block that this rank and ``peer`` are in has failed."""
+    own, strand = team.session, team.session.strand
+    own.monitor.read_letters()
+    for each in strand.stack:
+        line = each.line
+        is_next = (line.stop.number, line.stop.height) == (line.count + 1, each.height)
+        if is_next and (peer == _ANY or team.line.members[peer] in line.span):
+            strand.trouble = max(strand.trouble, each.height)
+    if strand.trouble or own.fatal is not None:
+        team.unwind(f"waiting in {operation}")
+
+
+def _await(team: MpiTeam, done: Callable[[], object], awaits: str, peer: int, operation: str) -> None:
+    needs = () if peer == _ANY else (team.line.members[peer],)
+    operation += f"(rank {needs[0]})" if needs else "()"
+    team.session.strand.moves += 1
+    if team.session.strand.trouble:
+        team.unwind(operation)
+    team.session.wait(done, Wait(awaits, team.line, operation, needs), lambda: check(team, peer, operation))
+
+
+def _with_peer(comm: Any, peer: Any) -> MpiTeam | None:
+    """PROC_NULL and what is no rank at all are for MPI to deal with."""
+    team: MpiTeam | None = comm._active()
+    is_rank = team is not None and hasattr(peer, "__index__") and (peer == _ANY or 0 <= peer < len(team.ranks))
+    return team if is_rank else None
+
+
+def _mail(team: MpiTeam) -> Mail:
+    top: OpenBlock = team.session.strand.stack[-1]
+    mail = top.mail = top.mail or Mail()
+    for requests in (mail.sends, mail.receives):
+        if requests and len(requests) % _KEEP_REQUESTS == 0:
+            requests[:] = [each for each in requests if each[2]]
+    return mail
+
+
+class Request(MPI.Request):
+    _comm: Guarded | None = None
+    _peer = _ANY
+
+    @classmethod
+    def of(cls, request: MPI.Request, comm: Guarded, peer: int) -> Request:
+        own = cls(request)
+        own._comm, own._peer = comm, peer
+        return own
+
+    def _await_completion(self, operation: str) -> None:
+        team = None if self._comm is None else self._comm._active()
+        if team is not None:
+            _await(team, self.Get_status, ballots.TRANSFER, self._peer, operation)
+
+    def _unless_failed(self, is_done: object, operation: str) -> None:
+        if not is_done and self._comm is not None and (team := self._comm._active()) is not None:
+            check(team, self._peer, operation)
+
+    def Test(self, status: MPI.Status | None = None) -> bool:
+        self._unless_failed(is_done := super().Test(status), "Test()")
+        return is_done
+
+    def test(self, status: MPI.Status | None = None) -> tuple[bool, Any]:
+        self._unless_failed((found := super().test(status))[0], "test()")
+        return found
+
+    def Wait(self, status: MPI.Status | None = None) -> Any:
+        self._await_completion("Wait")
+        return super().Wait(status)
+
+    def wait(self, status: MPI.Status | None = None) -> Any:
+        self._await_completion("wait")
+        return super().wait(status)
+
+
+def _begin_send(plain: Method) -> Method:
+    destination_of, tag_of = argument(plain, "dest"), argument(plain, "tag")
+
+    def call(self: Guarded, *args: Any, **kwargs: Any) -> Any:
+        to = destination_of(args, kwargs)
+        if (team := _with_peer(self, to)) is None:
+            request = plain(self, *args, **kwargs)
+            return request if to == MPI.PROC_NULL else Request.of(request, self, to)  # A block may wait for it.
+        if team.session.strand.trouble:
+            team.unwind(plain.__name__)
+        request, mail = Request.of(plain(self, *args, **kwargs), self, to), _mail(team)
+        mail.sent[team.line, int(to), int(tag_of(args, kwargs))] += 1
+        mail.sends.append((team.line, to, request))
+        return request
+
+    return call
+
+
+def _send(start: Method, plain: Method) -> Method:
+    destination_of, begin = argument(plain, "dest"), _begin_send(start)
+
+    def call(self: Guarded, *args: Any, **kwargs: Any) -> None:
+        if _with_peer(self, destination_of(args, kwargs)) is None:
+            plain(self, *args, **kwargs)
+        else:
+            request = begin(self, *args, **kwargs)
+            request._await_completion(plain.__name__)
+            MPI.Request.Wait(request)
+
+    return call
+
+
+def _counted(plain: Method) -> Method:
+    """It cannot be interrupted, but what it sent can be taken back."""
+    destination_of, tag_of = argument(plain, "dest"), argument(plain, "sendtag")
+
+    def call(self: Guarded, *args: Any, **kwargs: Any) -> Any:
+        result, to = plain(self, *args, **kwargs), destination_of(args, kwargs)
+        if (team := _with_peer(self, to)) is not None:
+            _mail(team).sent[team.line, int(to), int(tag_of(args, kwargs))] += 1
+        return result
+
+    return call
+
+
+def _begin_receive(plain: Method) -> Method:
+    source_of, tag_of = argument(plain, "source"), argument(plain, "tag")
+
+    def call(self: Guarded, *args: Any, **kwargs: Any) -> Any:
+        request, source = plain(self, *args, **kwargs), source_of(args, kwargs)
+        if self._team is None or source == MPI.PROC_NULL:
+            return request
+        request, receives = Request.of(request, self, source), self._team.line.receives
+        if len(receives) % _KEEP_REQUESTS == 0:
+            receives[:] = [each for each in receives if each[2]]
+        receives.append((source, tag_of(args, kwargs), request))
+        if (team := self._active()) is not None:
+            _mail(team).receives.append((team.line, source, request))
+        return request
+
+    return call
+
+
+def _receive(plain: Method) -> Method:
+    """Waits until the message is there, so that the call itself will not."""
+    source_of, tag_of = argument(plain, "source"), argument(plain, "tag")
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        source, tag = source_of(args, kwargs), tag_of(args, kwargs)
+        if (team := _with_peer(self, source)) is not None:
+            _await(team, lambda: MPI.Comm.Iprobe(self, source, tag), ballots.MESSAGE, source, plain.__name__)
+        return plain(self, *args, **kwargs)
+
+    return call
+
+
+def _poll(plain: Method) -> Method:
+    """A loop around it is a wait too."""
+    source_of = argument(plain, "source")
+
+    def call(self: Guarded, *args: Any, **kwargs: Any) -> Any:
+        found, source = plain(self, *args, **kwargs), source_of(args, kwargs)
+        if not found and (team := _with_peer(self, source)) is not None:
+            check(team, source, f"{plain.__name__}()")
+        return found
+
+    return call
+
+
+def _exchange(plain: Method, send: str, receive: str) -> Method:
+    signature = inspect.signature(plain)
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._active() is None:
+            return plain(self, *args, **kwargs)
+        bound = signature.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        request = getattr(self, send)(*bound.args[1:4])
+        result = getattr(self, receive)(*bound.args[4:])
+        request.Wait()
+        return result
+
+    return call

@@ -1,0 +1,33 @@
+"""What the methods of a guarded communicator share."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from . import session
+from .team import MpiTeam
+
+Method = Callable[..., Any]
+
+
+class Guarded:
+    _team: MpiTeam | None = None
+
+    def _active(self) -> MpiTeam | None:
+        """The team, if the calling thread is in a block."""
+        team = self._team
+        if team is None or not team.session.strand.stack or team.session.strand.ident != threading.get_ident():
+            return None
+        return None if team.line.is_leaving or session.is_forked() else team
+
+
+def argument(plain: Method, name: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+    """Finds an argument of a method, without the cost of binding them all."""
+    parameters = dict(list(inspect.signature(plain).parameters.items())[1:])
+    if name not in parameters:
+        return lambda args, kwargs: None
+    index, default = list(parameters).index(name), parameters[name].default
+    return lambda args, kwargs: args[index] if index < len(args) else kwargs.get(name, default)
