@@ -11,7 +11,7 @@ from collsafe._backends.c10d import calls, internals, store, tcpstore
 
 def test_the_tap_knows_every_operator():
     between_ranks = {name for name, _, arguments in internals.c10d_operators() if "process_group" in arguments}
-    assert between_ranks == calls.KNOWN
+    assert between_ranks | {"gather_into_tensor_"} == calls.KNOWN  # Older versions lack that one.
     others = {name for name, _, _ in internals.c10d_operators()} - between_ranks
     assert others <= {"check_for_nan"}
 
@@ -48,6 +48,8 @@ def test_what_is_read_from_a_gloo_backend():
 
 @pytest.fixture(params=["libuv", "legacy", "file"])
 def connection(request, tmp_path):
+    if request.param == "legacy" and torch.__version__ >= "2.16":
+        pytest.skip("this torch has only the libuv server")
     waker = store.Waker()
     if request.param == "file":
         server = dist.FileStore(str(tmp_path / "store"), 1)

@@ -80,6 +80,7 @@ _FAMILIES = {
     "allgather_into_tensor_coalesced_": "all_gather_coalesced",
     "_reduce_scatter_base_": "reduce_scatter",
     "reduce_scatter_tensor_coalesced_": "reduce_scatter_coalesced",
+    "gather_into_tensor_": "gather",
     "alltoall_": "all_to_all",
     "alltoall_base_": "all_to_all",
     "recv_any_source_": "recv",

@@ -10,6 +10,9 @@ from torch import nn
 
 from .step import BACKWARD
 
+_OF_THE_WINDOW = ("_partial_reduce_output", "_post_backward_pending")
+"""What a parameter group carries from one micro-batch to the next."""
+
 
 def _kinds() -> tuple[Any, Any]:
     """FSDP2's class and FSDP1's, if the program has imported them."""
@@ -53,18 +56,27 @@ def obstacle(module: nn.Module) -> str:
     return ""
 
 
+def _holders_of_gradients(groups: list[Any]) -> Iterator[tuple[Any, str]]:
+    for parameter in (each for group in groups for each in group.fsdp_params):
+        yield parameter.sharded_param, "grad"
+        # Those that have not been reduced yet.
+        if hasattr(parameter, "_unsharded_param"):
+            yield parameter._unsharded_param, "grad"
+        if "unsharded_accumulated_grad" in vars(parameter):
+            yield parameter, "unsharded_accumulated_grad"
+
+
 def discard(modules: list[Any], facts: Collection[str]) -> None:
+    """Versions of torch differ in which gradients their reset drops. Here they all go, or all stay."""
     groups = [group for module in modules for group in _parameter_groups(module)]
-    partial_sums = [group._partial_reduce_output for group in groups]
+    holders = list(_holders_of_gradients(groups))
+    kept = [(holder, name, getattr(holder, name)) for holder, name in holders]
+    for group in groups:
+        kept += [(group, name, vars(group)[name]) for name in _OF_THE_WINDOW if name in vars(group)]
+        if layout := vars(group).get("_partial_reduce_output_layout"):
+            kept.append((group, "_partial_reduce_output_layout", dict(layout)))  # The reset empties it in place.
     for module in modules:
         if module._get_fsdp_state()._is_root:  # None on a rank that has never begun a forward pass.
             module.reset_iter_state()
-    for group, partial_sum in zip(groups, partial_sums, strict=True):
-        if BACKWARD not in facts:
-            group._partial_reduce_output = partial_sum
-            continue
-        for parameter in group.fsdp_params:
-            # Gradients that have not been reduced yet are on the gathered parameters, which the reset leaves alone.
-            parameter.unsharded_accumulated_grad = None
-            if hasattr(parameter, "_unsharded_param"):
-                parameter._unsharded_param.grad = None
+    for holder, name, value in [(*each, None) for each in holders] if BACKWARD in facts else kept:
+        setattr(holder, name, value)

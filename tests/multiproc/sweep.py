@@ -5,6 +5,7 @@ import itertools
 import sys
 from dataclasses import dataclass
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -140,8 +141,7 @@ class Accelerated(Plain):
 
 
 def make_engine(stage, window=1, model=None, zero=None, **config):
-    import deepspeed
-
+    deepspeed = pytest.importorskip("deepspeed")
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Or it compiles for over a minute.
     # Small buckets and nothing kept gathered, or this small a model would have hardly any collectives.
     zero = {"stage": stage, "reduce_bucket_size": 200, "stage3_param_persistence_threshold": 0} | (zero or {})

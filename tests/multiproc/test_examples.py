@@ -1,6 +1,7 @@
 """The examples, under real launchers and with real injected OOMs."""
 
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -18,18 +19,24 @@ def check(result, skipped):
     assert (result.stdout + result.stderr).count("collsafe: skipped a step: rank ") == skipped
 
 
-@pytest.mark.parametrize("name", ["accelerate", "fsdp", "lightning"])
+def needs(name):
+    return pytest.mark.skipif(not find_spec(name), reason=f"this environment has no {name}")
+
+
+@pytest.mark.parametrize("name", ["accelerate", "fsdp", pytest.param("lightning", marks=needs("lightning"))])
 def test_under_torchrun(name, tmp_path):
     if name == "fsdp" and not hasattr(FSDPModule, "reset_iter_state"):
         pytest.skip("unrecoverable in this torch")
     check(torchrun(EXAMPLES / f"with_{name}.py", cwd=tmp_path, COLLSAFE_INJECT=FAULT), 1)
 
 
+@needs("deepspeed")
 def test_under_the_deepspeed_launcher(tmp_path):
     launcher = ["-m", "deepspeed.launcher.runner", "--num_accelerators=2", f"--master_port={free_port()}"]
     check(run(*launcher, EXAMPLES / "with_deepspeed.py", cwd=tmp_path, COLLSAFE_INJECT=FAULT), 1)
 
 
+@needs("transformers")
 def test_distilgpt2_survives_ooms_and_learns(tmp_path):
     faults = "oom@backward:rank=1,step=2; oom@module:transformer.h.3:rank=0,step=5"
     result = torchrun(EXAMPLES / "with_trainer.py", cwd=tmp_path, timeout=280, COLLSAFE_INJECT=faults)

@@ -12,6 +12,7 @@ from ..._protocol.ops import ANY_SOURCE, NOBODY, Call, Spec
 KNOWN = frozenset(
     {
         *("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "gather_", "scatter_"),
+        "gather_into_tensor_",
         *("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_"),
         *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
         *("alltoall_", "alltoall_base_", "barrier", "monitored_barrier_", "send", "recv_", "recv_any_source_"),

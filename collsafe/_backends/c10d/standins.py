@@ -159,6 +159,11 @@ def _collective(group: Any, call: Call) -> Any:
     if kind == "reduce_scatter_":
         options = _options("ReduceScatterOptions", call)
         return group.reduce_scatter(_zeros([call.inputs[me]], device), [_zeros(call.inputs, device)], options)
+    if kind == "gather_into_tensor_":
+        dtype, shape = call.inputs[0]
+        # Only the root's own call shows the shape that it gathers into, but the backends count elements.
+        output, own_part = _zeros([(dtype, (size * math.prod(shape) * (me == call.root),)), (dtype, shape)], device)
+        return group.gather_single(output, own_part, _options("GatherOptions", call))
     own = call.inputs if kind == "gather_" else call.outputs
     everyones = [_zeros(own * size, device)] if me == call.root else []
     if kind == "gather_":

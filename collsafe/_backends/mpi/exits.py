@@ -30,7 +30,9 @@ class ExitWatch:
         self.mpi4py_aborts = False
         """As it does under ``python -m mpi4py``."""
         self._request: SystemExit | None = None
-        atexit.register(lambda _: None if self._error is None else on_error(self._error), _Last(lambda: at_last(self._error)))
+        atexit.register(
+            lambda _: None if self._error is None else on_error(self._error), _Last(lambda: at_last(self._error))
+        )
         plain_exit, plain_set_status = sys.exit, getattr(MPI, "_set_abort_status", None)
 
         # Python shows an exit hook the exception that it ends on, but not the status.
