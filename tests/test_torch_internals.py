@@ -1,6 +1,8 @@
 """These fail when torch changes something private that collsafe relies on."""
 
+import contextlib
 import inspect
+import socket
 
 import pytest
 import torch
@@ -83,3 +85,17 @@ def test_backward_goes_through_the_function_that_is_wrapped():
     assert "_engine_run_backward" in inspect.unwrap(torch.autograd.backward).__code__.co_names
     first = torch.autograd._get_sequence_nr()
     assert (torch.ones(1, requires_grad=True) * 2).grad_fn._sequence_nr() == first
+
+
+def test_a_signal_handlers_timeout_is_not_taken_for_a_lost_store():
+    def interrupted():
+        raise TimeoutError("from a handler")
+
+    with contextlib.closing(store.Waker()) as waker, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        client = tcpstore.TcpStore(deaf.getsockname(), waker, lambda: None)
+        with pytest.raises(store.StoreLost):
+            client.add("key", 1)
+        client._connect = interrupted
+        with pytest.raises(TimeoutError, match="from a handler"):
+            client.add("key", 1)

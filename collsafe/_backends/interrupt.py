@@ -44,7 +44,10 @@ class _Hook:
 
 def _is_delicate() -> bool:
     """An exception would be swallowed by a finalizer, or would break off collsafe's own bookkeeping."""
-    for frame in frames.walk(sys._getframe(2)):
+    landing, raised = sys._getframe(2), sys.exc_info()[2]
+    if sys.version_info < (3, 11) and raised and (raised.tb_frame, raised.tb_lasti) == (landing, landing.f_lasti):
+        return True  # Python 3.10 runs pending calls between an exception and ``__exit__``, which would be skipped.
+    for frame in frames.walk(landing):
         name, module = frame.f_code.co_name, frames.module_of(frame)
         own = module.startswith("collsafe._") or (module.startswith("collsafe.") and name in ("__enter__", "__exit__"))
         if own or name == "__del__" or module == "weakref":

@@ -145,6 +145,8 @@ def serve(fd: int, client: int, extras: Sequence[str]) -> NoReturn:
         for name in (*_PRELOAD, *extras):
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
+    if litter := getattr(sys.modules.get("torch.distributed.nn.jit.instantiator"), "_TEMP_DIR", None):
+        litter.cleanup()  # Older versions of torch make it on import, and count on an exit hook that never runs here.
     gc.freeze()  # So that a rank's first collection does not touch, and so copy, every page.
     control = socket.socket(fileno=fd)
     connection = Connection(os.dup(fd))

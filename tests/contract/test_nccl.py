@@ -97,3 +97,16 @@ def test_a_graph_with_a_collective_is_captured_and_replayed_inside_a_block(wire)
         graph.replay()
         assert total.item() == 4
     graph.reset()
+
+
+@on_nccl
+def test_a_gather_into_one_tensor_which_gloo_lacks(wire):
+    import torch
+    import torch.distributed as dist
+
+    gather = getattr(dist, "gather_single", None)
+    for culprit in (0, 1) if gather else ():
+        with fails(ranks=[culprit]), agree_raise():
+            fail_if(wire.rank == culprit)
+            gather(torch.ones(3, device="cuda"), None if wire.rank else torch.ones(6, device="cuda"))
+    still_works(wire)

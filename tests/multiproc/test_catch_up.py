@@ -75,7 +75,6 @@ OPERATIONS = {
     "all_gather_into_tensor_coalesced": coalesced(
         lambda g: dist.all_gather_into_tensor(ones(2 * g.size()), ones(2), group=g)
     ),
-    "gather_single": lambda g: dist.gather_single(ones(2), at_root(g, ones(2 * g.size())), root(g), group=g),
     "gather": lambda g: dist.gather(ones(2), at_root(g, each(g, 2)), root(g), group=g),
     "scatter": lambda g: dist.scatter(ones(2), at_root(g, each(g, 2)), root(g), group=g),
     "reduce_scatter": lambda g: dist.reduce_scatter(ones(2), each(g, 2), group=g),
@@ -95,7 +94,7 @@ OPERATIONS = {
     "ring": ring,
 }
 # With these a rank can finish without hearing from every other, so it may rightly run on with a true result.
-ROOTED = {"broadcast", "reduce", "gather", "gather_single", "scatter", "broadcast_object_list"}
+ROOTED = {"broadcast", "reduce", "gather", "scatter", "broadcast_object_list"}
 
 
 @pytest.mark.ranks(4)
@@ -103,8 +102,6 @@ ROOTED = {"broadcast", "reduce", "gather", "gather_single", "scatter", "broadcas
 def test_every_operation(name, rank):
     if name == "all_to_all" and torch.__version__ < "2.9":
         pytest.skip("Gloo has no all_to_all of lists in this torch")
-    if name == "gather_single" and not hasattr(dist, name):
-        pytest.skip("this torch has no gather_single")
     warnings.simplefilter("ignore")  # Some spellings are deprecated in some versions.
     operation, subgroup = OPERATIONS[name], dist.new_group([1, 2, 3])
     operation(dist.group.WORLD)

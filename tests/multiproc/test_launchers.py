@@ -4,10 +4,14 @@ import os
 
 import pytest
 import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.api import SubprocessContext
 
 import collsafe
 
 from .support import check_groups, fails, free_port, noise, run, run_bare, torchrun, write_script
+
+ASKS_EVERY_RANK = hasattr(SubprocessContext, "_capture_process_failures")
+"""An older torchrun reads the error file of only the rank that it first sees exit."""
 
 STEPS = """
     import os, sys, torch, torch.distributed as dist, collsafe
@@ -210,7 +214,7 @@ def test_torchrun_reports_the_real_root_cause(fault, cause, tmp_path):
     result = torchrun(write_script(tmp_path, script), ranks=3, COLLSAFE_INJECT=f"{fault}@enter:rank=1,step=1")
     assert result.returncode != 0
     root_cause = result.stderr.partition("Root Cause (first observed failure)")[2]
-    assert "rank      : 1 (local_rank: 1)" in root_cause
+    assert "rank      : 1 (local_rank: 1)" in root_cause or not ASKS_EVERY_RANK
     assert cause in root_cause
     for rank in (0, 2):
         assert any(line.startswith(f"[rank{rank}]: collsafe.") and cause in line for line in result.stderr.splitlines())
@@ -277,4 +281,4 @@ def test_run_prints_the_first_error_on_every_rank_under_torchrun(tmp_path):
     for rank in range(3):
         assert f"[rank{rank}]: ValueError: boom" in result.stderr
     assert "cli/run.py" not in result.stderr.partition("[rank1]: Traceback")[2].partition("boom")[0]
-    assert "rank      : 1 (local_rank: 1)" in result.stderr.partition("Root Cause")[2]
+    assert "rank      : 1 (local_rank: 1)" in result.stderr.partition("Root Cause")[2] or not ASKS_EVERY_RANK

@@ -254,8 +254,7 @@ def old_fsdp():
 
 
 def other_deepspeed():
-    import deepspeed
-
+    deepspeed = pytest.importorskip("deepspeed")
     deepspeed.__version_minor__ += 1
     return STACKS["zero2"]().target
 

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Collection
 from typing import NamedTuple
 
-from .store import Waker
+from .store import Waker, pass_on_if_foreign
 
 MAX_ENCLOSURE = 4096
 _HEADER = struct.Struct("qqq")
@@ -89,10 +89,10 @@ class Hub:
     def send(self, message: Message) -> None:
         data = _HEADER.pack(*message[:3]) + message.enclosure
         for peer in self._peers.values():
-            try:  # noqa: SIM105
+            try:
                 peer.send(data, socket.MSG_NOSIGNAL)
-            except OSError:
-                pass  # The peer is gone or has long stopped reading. The roll call finds that out.
+            except OSError as error:  # The peer is gone or has long stopped reading. The roll call finds that out.
+                pass_on_if_foreign(error)
 
     def hear(self, meeting: int, waker: Waker, seconds: float) -> bool:
         """Whether every peer has sent its message for ``meeting``, after at most ``seconds``."""
@@ -115,7 +115,8 @@ class Hub:
             data = self._peers[fd].recv(_HEADER.size + MAX_ENCLOSURE)
             meeting, ballot, place = _HEADER.unpack_from(data)
             self._latest[fd] = Message(meeting, ballot, place, data[_HEADER.size :])
-        except (OSError, struct.error):
+        except (OSError, struct.error) as error:
+            pass_on_if_foreign(error)
             return False
         return True
 

@@ -7,10 +7,13 @@ import select
 import selectors
 import socket
 import time
+import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Protocol
 
 import torch.distributed as dist
+
+from .. import frames
 
 TICK = 0.2
 """The longest that any thread waits before it looks around."""
@@ -35,6 +38,13 @@ class StoreLost(Exception):
     """The store can no longer be reached."""
 
 
+def pass_on_if_foreign(error: BaseException) -> None:
+    """A signal handler can raise anything in the midst of a request, even a ``TimeoutError``."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if frames.module_of(frame).partition(".")[0] not in ("collsafe", "socket"):
+        raise error
+
+
 class Waker:
     """Ends one thread's wait from another. A wake-up that comes first is not lost."""
 
@@ -45,12 +55,16 @@ class Waker:
         self._readable = readable(self.socket)
 
     def wake(self) -> None:
-        with contextlib.suppress(OSError):  # Full, so already awake; or closed.
+        try:
             self._sender.send(b"\0")
+        except OSError as error:  # Full, so already awake; or closed.
+            pass_on_if_foreign(error)
 
     def clear(self) -> None:
-        with contextlib.suppress(OSError):
+        try:
             self.socket.recv(4096)
+        except OSError as error:
+            pass_on_if_foreign(error)
 
     def wait(self, seconds: float) -> bool:
         woken = bool(self._readable(seconds))
@@ -105,6 +119,7 @@ class PollingStore:
         try:
             yield self._store
         except (RuntimeError, ValueError) as error:
+            pass_on_if_foreign(error)
             raise StoreLost(str(error)) from None
 
     def add(self, key: str, amount: int) -> int:

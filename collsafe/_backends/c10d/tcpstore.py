@@ -15,7 +15,7 @@ import time
 from collections.abc import Sequence
 
 from ..._protocol.wire import MAX_BYTES, MalformedRecord
-from .store import TICK, Patience, Selector, StoreLost, Waker, readable
+from .store import TICK, Patience, Selector, StoreLost, Waker, pass_on_if_foreign, readable
 
 _VALIDATE, _SET, _COMPARE_SET, _GET, _ADD, _CHECK, _WAIT, _, _DELETE, _APPEND, _MULTI_GET, _, _CANCEL_WAIT = (
     bytes([number]) for number in range(13)
@@ -82,6 +82,7 @@ class TcpStore:
                         if not writable.select(TICK):
                             self._patience()
         except OSError as error:
+            pass_on_if_foreign(error)
             raise StoreLost(str(error)) from None
         while cancelling and self._read(1) != _WAIT_CANCELED:
             pass  # The wait had ended before the server saw it cancelled.
@@ -96,6 +97,7 @@ class TcpStore:
             except BlockingIOError:
                 return False
             except OSError as error:
+                pass_on_if_foreign(error)
                 raise StoreLost(str(error)) from None
             if not data:
                 raise StoreLost("it closed the connection")
