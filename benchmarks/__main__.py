@@ -3,6 +3,8 @@
 import argparse
 import importlib
 import os
+import subprocess
+import sys
 
 NAMES = ("votes", "mpi", "tap", "steps", "faults", "restarts", "leaks", "harness", "scale")
 
@@ -13,7 +15,10 @@ parser.add_argument("names", nargs="*", metavar="NAME", help=f"the default is al
 names = parser.parse_args().names or NAMES
 if unknown := set(names) - set(NAMES):
     parser.error(f"there is no {unknown.pop()!r}. Choose from: {', '.join(NAMES)}")
-for name in names:
-    module = importlib.import_module(f".{name}", __package__)
-    print(f"\n{name}: {module.__doc__}", flush=True)
+if len(names) > 1:
+    for name in names:  # Each in a process of its own, so that none inherits another's imports or memory.
+        subprocess.run([sys.executable, "-m", __package__, name], check=True)
+else:
+    module = importlib.import_module(f".{names[0]}", __package__)
+    print(f"\n{names[0]}: {module.__doc__}", flush=True)
     module.main()

@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import os
 import resource
+import signal
 import socket
 import statistics
 import sys
@@ -20,6 +21,7 @@ import collsafe
 from collsafe import _targets
 from collsafe._backends import processes
 from collsafe._backends.c10d import hub, rollcall, session, tcpstore, vote
+from collsafe._targets import groups  # noqa: F401
 
 SIZES = (64, 256, 1024)
 PER_HOST = 8
@@ -78,6 +80,7 @@ def make_light(rank: int, counts: ctypes.Array) -> None:
 
 
 def client(rank: int, size: int, port: int, counts: ctypes.Array, barrier: multiprocessing.Barrier) -> None:
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
     try:
         make_light(rank, counts)
         barrier.wait(WAIT)
@@ -110,7 +113,9 @@ def measure(size: int) -> dict[str, list[float]]:
     clients = [context.Process(target=client, args=(rank, size, port, counts, barrier)) for rank in range(size)]
     found: dict[str, list[list[float]]] = {name: [] for name in PHASES}
     try:
-        gc.freeze()  # Or each client's first collection would copy all of torch's pages.
+        # Or each client would copy torch's pages: in its first collection, and by allocating in their gaps.
+        filler = [bytes(length) for length in range(1, 2000, 8) for _ in range(100_000 // (length + 32))]
+        gc.freeze()
         for each in clients:
             each.start()
         server = dist.TCPStore(
@@ -126,7 +131,7 @@ def measure(size: int) -> dict[str, list[float]]:
             barrier.wait(WAIT)
             times = [1000 * (time.perf_counter() - began), 1000 * (store_seconds() - busy)]
             found[name].append([each / count for each in (*times, sum(counts[::2]), max(counts[1::2]) / 1000)])
-        del server
+        del server, filler
     finally:
         for each in clients:
             if each.pid:
