@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .._backends.transport import transport_error
 from .._imports import after_import
 from ..testing import _faults
 from ..testing._launch import server_for
@@ -129,6 +130,4 @@ def _judge(outcomes: Outcomes) -> str:
 
 
 def _knows_the_cause(outcome: Outcome) -> bool:
-    from .._backends.c10d.connections import transport_error
-
     return outcome.status == "raised" and not transport_error(outcome.error)

@@ -86,8 +86,8 @@ def _raiser(kind: type[BaseException]) -> Callable[[Shot], None]:
 
 
 def _oom(shot: Shot) -> None:
-    import torch
-
+    if (torch := sys.modules.get("torch")) is None:  # Importing it would take seconds, and look like a hang.
+        raise MemoryError(f"injected by {shot.spec}")
     # Handlers such as Accelerate's look for these very words.
     raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate 2.00 GiB (injected by {shot.spec})")
 
@@ -96,21 +96,29 @@ class NothingToSpoil(Exception):
     """The site's value holds no floating-point number, so the fault has not fired."""
 
 
+def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if pytree := sys.modules.get("torch.utils._pytree"):  # It also knows the containers of other libraries.
+        return pytree.tree_map(function, value)
+    if type(value) is dict:
+        return {key: _map_leaves(function, child) for key, child in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_leaves(function, child) for child in value)
+    return function(value)
+
+
 def _spoiler(number: float) -> Callable[[Shot], Any]:
     def fire(shot: Shot) -> Any:
-        import torch
-        from torch.utils._pytree import tree_map
-
+        tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
         spoiled = []
 
         def spoil(leaf: Any) -> Any:
             is_array = getattr(getattr(leaf, "dtype", None), "kind", "") == "f"
-            if is_array or isinstance(leaf, float) or (isinstance(leaf, torch.Tensor) and leaf.is_floating_point()):
+            if is_array or isinstance(leaf, float) or (isinstance(leaf, tensor) and leaf.is_floating_point()):
                 spoiled.append(True)
                 return leaf + number  # Not a fill, so that gradients flow as they did.
             return leaf
 
-        value = tree_map(spoil, shot.value)
+        value = _map_leaves(spoil, shot.value)
         if not spoiled:
             raise NothingToSpoil
         return value
@@ -133,7 +141,7 @@ def _exit(shot: Shot) -> None:
 for _fault in (
     Fault("value_error", "raises ValueError", _raiser(ValueError)),
     Fault("runtime_error", "raises RuntimeError", _raiser(RuntimeError)),
-    Fault("oom", "raises torch.OutOfMemoryError", _oom),
+    Fault("oom", "raises torch.OutOfMemoryError, or MemoryError where torch is not loaded", _oom),
     Fault("nan", "turns the site's values into NaN", _spoiler(math.nan)),
     Fault("inf", "turns the site's values into Inf", _spoiler(math.inf)),
     Fault("slow", "sleeps for seconds= (default 2)", lambda shot: time.sleep(shot.seconds or 2)),

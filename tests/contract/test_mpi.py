@@ -469,12 +469,27 @@ def test_the_drill(tmp_path, guard, status):
     (script := tmp_path / "job.py").write_text(
         f"{PREAMBLE}comm = {guard}(comm)\nwith {block}:\n    comm.allreduce(1.0)"
     )
-    options = ["--mpi", "--json", "--faults=value_error", "--sites=before_collective:0", "--timeout=3"]
-    result = subprocess.run(
-        [sys.executable, "-m", "collsafe", "drill", *options, script], capture_output=True, text=True, timeout=120
-    )
+    (tmp_path / "torch.py").write_text("raise SystemExit('an MPI drill must not import torch')")
+    options = ["--mpi", "--json", "--faults=oom", "--sites=before_collective:0", "--timeout=3"]
+    command = [sys.executable, "-m", "collsafe", "drill", *options, script]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert result.returncode == status, result.stderr
     assert len(json.loads(result.stdout)["cases"]) == 2
+
+
+@pytest.mark.parametrize(("fault", "told"), [("oom", "MemoryError"), ("nan", "NonFiniteError")])
+def test_faults_need_no_torch(mpiexec, fault, told):
+    text = """
+        comm = collsafe.guard(comm)
+        try:
+            with collsafe.agree_raise():
+                collsafe.check_finite(comm.allgather({"loss": [1.0]}))
+        except collsafe.RankError as error:
+            assert "torch" not in sys.modules
+            print(error.failures[0].type_name, flush=True)
+    """
+    result = mpiexec(text, COLLSAFE_INJECT=f"{fault}@before_collective:0:rank=1")
+    assert (result.returncode, result.stdout.count(told)) == (0, 3), result.stderr
 
 
 @needs_torch

@@ -1,4 +1,4 @@
-"""The connections under the process groups: break them, test them, and recognise their errors."""
+"""The connections under the process groups: break them, and test them."""
 
 from __future__ import annotations
 
@@ -13,24 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..._protocol.exceptions import message_of, verdict_of
 from . import internals
 
 _UNUSED_TAG = 0x7FF0_0000
 _ABORT_WAIT = 2.0
-_TRANSPORT = re.compile(
-    r"gloo/(transport|rendezvous)/|Gloo connectFullMesh|timeout caused pair closure|monitoredBarrier"
-    r"|NCCL (communicator|error in)"
-)
 _CLOSED_BY_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe")
-
-
-def transport_error(error: BaseException | None) -> str:
-    """The message of an error that says only that a peer could not be reached. It is never the cause."""
-    if not isinstance(error, RuntimeError) or verdict_of(error) is not None:
-        return ""
-    message = message_of(error)[:2000]
-    return message if _TRANSPORT.search(message) else ""
 
 
 def abort_groups(spared: Collection[str]) -> None:

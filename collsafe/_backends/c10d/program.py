@@ -11,7 +11,8 @@ from typing import Any
 from ..._protocol import exceptions
 from ..._protocol.messages import Verdict
 from .. import ending
-from . import connections, internals
+from ..transport import transport_error
+from . import internals
 from .recovery import Doomed
 from .session import team_for
 from .team import StoreTeam
@@ -46,7 +47,7 @@ def last_error(error: Exception) -> BaseException:
         return error
     session, strand = team.session, team.strand
     strand.told.set()
-    strand.broken = connections.transport_error(error)
+    strand.broken = transport_error(error)
     if strand.broken:
         team.monitor.wake()
         with contextlib.suppress(Doomed):

@@ -23,6 +23,7 @@ from ..._protocol.messages import Answer, Verdict
 from .. import ending
 from ..base import Block, Failed, Team, Unwind
 from ..single import SingleTeam
+from ..transport import transport_error
 from . import connections, internals, release, tap
 from .access import StoreAccess
 from .flights import Flights
@@ -231,7 +232,7 @@ class Session:
 
     def _farewell(self) -> Answer:
         error = _error_in_flight()
-        broken = connections.transport_error(error)
+        broken = transport_error(error)
         causes = () if error is None else exceptions.causes_of(error, self.rank, self.host)
         return Answer(0, self.rank, self.host, "left", causes=causes, broken=broken)
 

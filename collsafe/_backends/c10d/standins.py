@@ -14,7 +14,8 @@ import torch.distributed as dist
 from ..._protocol.messages import Fill, Plan
 from ..._protocol.ops import BATCHED, NEW_GROUP, Call, Spec
 from ..._protocol.wire import MalformedRecord
-from . import connections, groups, internals
+from ..transport import transport_error
+from . import groups, internals
 from .calls import KNOWN
 
 _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")
@@ -74,7 +75,7 @@ def confirm(plan: Plan, works: Sequence[dist.Work]) -> None:
             work.wait()
         except RuntimeError as error:
             # It may fail as the real operation did, for example on a dtype. The probes tell whether that did harm.
-            if connections.transport_error(error):
+            if transport_error(error):
                 raise
     for work, found, expected in probes:
         work.wait()

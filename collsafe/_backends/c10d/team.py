@@ -19,7 +19,8 @@ from ..._protocol.text import first_line
 from ..._settings import log
 from .. import frames, interrupt
 from ..base import Block, Failed, Unwind
-from . import connections, devices, recovery, vote
+from ..transport import transport_error
+from . import devices, recovery, vote
 from .flights import Flight
 from .hub import Hub
 from .keys import Keys
@@ -202,11 +203,11 @@ class StoreTeam:
                 where = frames.site_of_error(error)
                 strand.place = f"{strand.place or 'stopped'}{' at ' + where if where else ''}"
                 hidden = error.__context__ if isinstance(error, Unwind) else None
-                if not (hidden is None or isinstance(hidden, Unwind) or connections.transport_error(hidden)):
+                if not (hidden is None or isinstance(hidden, Unwind) or transport_error(hidden)):
                     # Perhaps a failure on its way through a ``finally``, perhaps handled: it is shown, not listed.
                     strand.place += f", while handling {type(hidden).__name__}: {first_line(message_of(hidden))}"
             strand.unwound = True
-        elif broken := connections.transport_error(error):
+        elif broken := transport_error(error):
             strand.broken = broken
         else:
             causes = exceptions.causes_of(error, self.rank, self.session.host)

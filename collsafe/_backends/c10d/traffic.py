@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from ..._protocol.ops import ANY_SOURCE, BLOCKING, NOBODY, Channel, Op, describe
 from .. import frames
-from . import connections, internals
+from ..transport import transport_error
+from . import internals
 from .calls import Request
 from .flights import Flight
 from .groups import Group
@@ -78,7 +79,7 @@ class Traffic:
     def refused(self, flight: Flight, error: BaseException) -> None:
         with self._session.lock:
             self._session.flights.add(flight, None)
-            if not connections.transport_error(error):
+            if not transport_error(error):
                 for ledger in flight.ledgers:
                     ledger.retract(flight.channel, flight.op)
         self._withdraw(flight)
@@ -117,7 +118,7 @@ class Traffic:
                     session.flights.land(flight)
                 for team in session.teams if error is not None else ():
                     if team.ledger in flight.ledgers:
-                        team.dead_link = team.dead_link or connections.transport_error(error)
+                        team.dead_link = team.dead_link or transport_error(error)
             if error is None or isinstance(error, Exception):  # Ctrl-C is news, and must not be covered up.
                 self._stop_if_exposed(flight)
 
