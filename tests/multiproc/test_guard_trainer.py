@@ -143,29 +143,45 @@ def tiny_language_model():
     inner.pre_tokenizer = pre_tokenizers.Whitespace()
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=10, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = 0  # A skip does not put the random state back.
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<eos>", pad_token="<eos>")
     return transformers.GPT2LMHeadModel(config), tokenizer
+
+
+def make_trl_trainer(kind, directory, steps=4):
+    import datasets
+    import trl
+
+    model, tokenizer = tiny_language_model()
+    row = {"text": "a b c d e"} if kind == "SFT" else {"prompt": "a b", "chosen": " c d", "rejected": " e f"}
+    options = QUIET | {"per_device_train_batch_size": 2, "max_steps": steps, "logging_steps": 1}
+    options["lr_scheduler_type"] = "constant"
+    arguments = getattr(trl, f"{kind}Config")(str(directory), use_cpu=True, ddp_backend="gloo", **options)
+    extra = {"ref_model": tiny_language_model()[0]} if kind == "DPO" else {}
+    data = datasets.Dataset.from_list([row] * 16)
+    return getattr(trl, f"{kind}Trainer")(
+        model, args=arguments, train_dataset=data, processing_class=tokenizer, **extra
+    )
+
+
+@pytest.mark.inject("oom@backward:rank=1,step=1")
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_trl_skips_a_failure_in_backward(kind, shared_tmp_path):
+    trainer = collsafe.guard(make_trl_trainer(kind, shared_tmp_path), skip=torch.OutOfMemoryError)
+    trainer.train()
+    reference = make_trl_trainer(kind, shared_tmp_path, steps=3)  # All batches are the same.
+    reference.train()
+    assert (trainer.state.global_step, losses(trainer)) == (4, losses(reference))
+    assert state(trainer) == state(reference)
 
 
 @pytest.mark.parametrize("skip", [(), ValueError], ids=["raise", "skip"])
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
 def test_trl_with_a_failure_between_the_metric_gathers(kind, skip, rank, shared_tmp_path):
-    import datasets
-    import trl
-
     from collsafe._backends import frames
     from collsafe._backends.c10d import tap
 
-    model, tokenizer = tiny_language_model()
-    row = {"text": "a b c d e"} if kind == "SFT" else {"prompt": "a b", "chosen": " c d", "rejected": " e f"}
-    options = QUIET | {"per_device_train_batch_size": 2, "max_steps": 4, "logging_steps": 1}
-    arguments = getattr(trl, f"{kind}Config")(str(shared_tmp_path), use_cpu=True, ddp_backend="gloo", **options)
-    extra = {"ref_model": tiny_language_model()[0]} if kind == "DPO" else {}
-    data = datasets.Dataset.from_list([row] * 16)
-    trainer = getattr(trl, f"{kind}Trainer")(
-        model, args=arguments, train_dataset=data, processing_class=tokenizer, **extra
-    )
-    gathers = []
+    trainer, gathers = make_trl_trainer(kind, shared_tmp_path), []
 
     def spy(request, issue):
         names = {frame.f_code.co_name for frame in frames.walk(sys._getframe())}
@@ -181,5 +197,5 @@ def test_trl_with_a_failure_between_the_metric_gathers(kind, skip, rank, shared_
     assert len(gathers) == 2 or not rank
     assert (trainer.state.global_step, len(losses(trainer))) == ((4, 3) if skip else (1, 1))
     results = [None, None]
-    dist.all_gather_object(results, flatten(list(model.parameters())))
+    dist.all_gather_object(results, flatten(list(trainer.model.parameters())))
     assert results[0] == results[1]

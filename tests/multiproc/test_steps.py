@@ -10,12 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 import collsafe
 
 from .support import await_peer, batch, check_groups, ddp, fails, fsdp, make_model, session, signal_peers, until
-from .sweep import STACKS, adamw, flatten, train_unguarded
+from .sweep import STACKS, adamw, flatten, make_engine, train_unguarded
 
 
 def weights(model):
@@ -253,6 +253,14 @@ def old_fsdp():
     return fsdp()
 
 
+def fsdp1():
+    return FullyShardedDataParallel(make_model(buffers=False), device_id=torch.device("cpu"))
+
+
+def offloading(stage, what):
+    return make_engine(stage, zero={f"offload_{what}": {"device": "cpu"}}, zero_force_ds_cpu_optimizer=False)
+
+
 def other_deepspeed():
     deepspeed = pytest.importorskip("deepspeed")
     deepspeed.__version_minor__ += 1
@@ -268,6 +276,11 @@ def other_deepspeed():
         (lambda: ddp(static_graph=True), "static_graph"),
         (power_sgd, "hook that keeps state"),
         (old_fsdp, "no reset_iter_state"),
+        (fsdp1, "FullyShardedDataParallel cannot be put back"),
+        (lambda: offloading(2, "optimizer"), "with offloading"),
+        (lambda: offloading(3, "param"), "with parameter offloading"),
+        (lambda: make_engine(3, zero={"zero_hpz_partition_size": 2}), "hierarchical partitioning"),
+        (lambda: make_engine(0, bf16={"enabled": True}), "Optimizer cannot be put back"),
         (other_deepspeed, "known to be exact on DeepSpeed 0.20"),
     ],
 )
@@ -275,10 +288,11 @@ def test_where_exact_recovery_is_not_shown_the_error_says_so(make, reason):
     model = make()
     with fails(collsafe.RankError, ranks=[1], recoverable=False) as caught:  # noqa: SIM117
         with collsafe.agreed(model, skip=torch.OutOfMemoryError):
-            loss = model(batch(0)).sum()
+            loss = model(batch(0).to(next(model.parameters()).dtype)).sum()
             model.backward(loss) if hasattr(model, "backward") else loss.backward()
     assert reason in str(caught.error)
     assert "OutOfMemoryError: CUDA out of memory" in str(caught.error)
+    check_groups()
 
 
 @pytest.mark.ranks(2)

@@ -110,6 +110,20 @@ def test_it_stands_down_under_a_debugger(tmp_path):
     assert "went on" in result.stdout
 
 
+def test_it_stands_down_under_debugpy(tmp_path):
+    script = """
+        import collsafe, debugpy, time
+
+        debugpy.listen(("127.0.0.1", 0), in_process_debug_adapter=True)
+        with collsafe.Watchdog(0.3):
+            time.sleep(1.5)
+        print("went on")
+    """
+    result = run(write_script(tmp_path, script), COLLSAFE_GRACE=0.5, timeout=60)
+    assert result.returncode == 0, result.stderr
+    assert "went on" in result.stdout
+
+
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("watchers", [[0, 1, 2], [0], [1]])
 def test_every_rank_learns_which_one_is_stuck(watchers, rank):
