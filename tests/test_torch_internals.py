@@ -99,3 +99,18 @@ def test_a_signal_handlers_timeout_is_not_taken_for_a_lost_store():
         client._connect = interrupted
         with pytest.raises(TimeoutError, match="from a handler"):
             client.add("key", 1)
+
+
+@pytest.mark.timeout(30)
+def test_connecting_to_a_silent_store_ends_when_patience_does():
+    """As on a cut link: a server whose queue is full drops the first packet of a connection."""
+
+    def patience():
+        raise store.StoreLost("out of patience")
+
+    with contextlib.closing(store.Waker()) as waker, socket.create_server(("127.0.0.1", 0), backlog=0) as full:
+        client = tcpstore.TcpStore(full.getsockname(), waker, patience)
+        with socket.create_connection(full.getsockname()), contextlib.closing(client):
+            for _ in range(2):
+                with pytest.raises(store.StoreLost, match="out of patience"):
+                    client.set("key", b"")

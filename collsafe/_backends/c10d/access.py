@@ -23,6 +23,8 @@ _BESIDE_AGENT = "collsafe/beside-agent"
 """How many ranks torchrun's first agent has, which is the one that hosts the store."""
 _LEASE = 60.0
 _REPLY_WAIT = 2.0
+_SIGN_IN_WAIT = 10.0
+"""Longer, since many ranks may be connecting at once, and the host waits only for guests that it has counted."""
 
 
 class StoreAccess:
@@ -70,7 +72,7 @@ class StoreAccess:
     def needed_without_host(self, needed: bool) -> None:
         if needed and self.host is not None and not self._is_guest:
             self._is_guest = True
-            self._count_guests(1)
+            self._count_guests(1, seconds=_SIGN_IN_WAIT)
 
     def renew_lease(self, store: Store) -> None:
         """From a monitor. A guest that is killed never signs out, but it does stop doing this."""
@@ -79,8 +81,8 @@ class StoreAccess:
             store.add(_SIGNS_OF_LIFE, 1)
 
     @contextlib.contextmanager
-    def brief_connection(self) -> Iterator[Store]:
-        deadline = time.monotonic() + _REPLY_WAIT
+    def brief_connection(self, seconds: float = _REPLY_WAIT) -> Iterator[Store]:
+        deadline = time.monotonic() + seconds
 
         def patience() -> None:
             if time.monotonic() > deadline:
@@ -89,8 +91,8 @@ class StoreAccess:
         with contextlib.closing(Waker()) as waker, contextlib.closing(self.connect(waker, patience)) as store:
             yield store
 
-    def _count_guests(self, change: int, key: str = _GUESTS) -> int:
-        with contextlib.suppress(StoreLost), self.brief_connection() as store:
+    def _count_guests(self, change: int, key: str = _GUESTS, seconds: float = _REPLY_WAIT) -> int:
+        with contextlib.suppress(StoreLost), self.brief_connection(seconds) as store:
             return store.add(key, change)
         return 0
 

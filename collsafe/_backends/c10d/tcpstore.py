@@ -7,12 +7,15 @@ interpreter exits meanwhile. ``speaks_protocol`` decides whether this client is 
 
 from __future__ import annotations
 
+import errno
+import math
 import os
 import selectors
 import socket
 import struct
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from ..._protocol.wire import MAX_BYTES, MalformedRecord
 from .store import TICK, Patience, Selector, StoreLost, Waker, pass_on_if_foreign, readable
@@ -41,6 +44,8 @@ def _key(key: str) -> bytes:
 class TcpStore:
     def __init__(self, address: tuple[str, int], waker: Waker, patience: Patience) -> None:
         self._address = address
+        self._routes: Sequence[Any] = ()
+        """Looked up once, since the name server may be beyond a cut link too."""
         self._waker = waker
         self._patience = patience
         self._socket: socket.socket | None = None
@@ -52,9 +57,8 @@ class TcpStore:
         """False after an exception cut an exchange short, which leaves the stream in an unknown state."""
 
     def _connect(self) -> socket.socket:
-        self.close()
-        connection = self._socket = socket.create_connection(self._address, _CONNECT_WAIT)
-        connection.setblocking(False)
+        self._in_step = False
+        connection = self._reach()
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # A firewall must not forget a connection that waits for hours.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -63,6 +67,36 @@ class TcpStore:
         self._readable = readable(connection, self._waker.socket)
         connection.send(_VALIDATE + _MAGIC)
         return connection
+
+    def _reach(self) -> socket.socket:
+        """``socket.create_connection`` would block on a cut link, and the thread could not be made to raise."""
+        self.close()
+        self._routes = self._routes or socket.getaddrinfo(*self._address, type=socket.SOCK_STREAM)
+        for family, kind, protocol, _, address in self._routes:
+            try:
+                connection = self._socket = socket.socket(family, kind, protocol)
+            except OSError as error:  # Such as IPv6 on a host that has none.
+                pass_on_if_foreign(error)
+                code = error.errno or errno.EAFNOSUPPORT
+                continue
+            connection.setblocking(False)
+            if (code := connection.connect_ex(address)) == errno.EINPROGRESS:
+                answered = self._await_writable(connection, _CONNECT_WAIT)
+                code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) if answered else errno.ETIMEDOUT
+            if not code:
+                return connection
+            self.close()
+        raise OSError(code, os.strerror(code))
+
+    def _await_writable(self, connection: socket.socket, seconds: float = math.inf) -> bool:
+        deadline = time.monotonic() + seconds
+        with Selector() as writable:
+            writable.register(connection, selectors.EVENT_WRITE)
+            while not writable.select(TICK):
+                self._patience()
+                if time.monotonic() > deadline:
+                    return False
+        return True
 
     def _send(self, request: bytes) -> None:
         try:
@@ -77,10 +111,7 @@ class TcpStore:
                 try:
                     rest = rest[connection.send(rest) :]
                 except BlockingIOError:
-                    with Selector() as writable:
-                        writable.register(connection, selectors.EVENT_WRITE)
-                        if not writable.select(TICK):
-                            self._patience()
+                    self._await_writable(connection)
         except OSError as error:
             pass_on_if_foreign(error)
             raise StoreLost(str(error)) from None
