@@ -21,7 +21,7 @@ import collsafe
 from collsafe import _targets
 from collsafe._backends import processes
 from collsafe._backends.c10d import hub, rollcall, session, tcpstore, vote
-from collsafe._targets import groups  # noqa: F401
+from collsafe._targets import groups  # noqa: F401  Here, so that the clients are forked with it loaded.
 
 SIZES = (64, 256, 1024)
 PER_HOST = 8

@@ -64,7 +64,7 @@ def flaws(named: Iterable[tuple[str, object]]) -> list[Flaw]:
     found: list[Flaw] = []
     on_device: dict[str, list[tuple[int, Any]]] = defaultdict(list)
     for name, leaf in leaves(named):
-        if _is_tensor(leaf):
+        if is_tensor(leaf):
             if (tensor := floats_of(leaf)) is not None:
                 on_device[tensor.device.type].append((len(found), _count(tensor)))
                 found.append(Flaw(name, str(leaf.dtype).removeprefix("torch."), tensor.numel(), 0, 0))
@@ -123,14 +123,14 @@ def leaves(named: Iterable[tuple[str, object]]) -> Iterator[tuple[str, Any]]:
             stack += [(name + suffix, child) for suffix, child in children][::-1]
 
 
-def _is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _is_leaf(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
     is_array = numpy is not None and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind != "O"
-    return is_array or _is_tensor(value) or isinstance(value, numbers.Number)
+    return is_array or is_tensor(value) or isinstance(value, numbers.Number)
 
 
 def _children(value: Any) -> Iterable[tuple[str, object]] | None:

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ..finite import is_tensor
 from . import _names
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -108,12 +109,11 @@ def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _spoiler(number: float) -> Callable[[Shot], Any]:
     def fire(shot: Shot) -> Any:
-        tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
         spoiled = []
 
         def spoil(leaf: Any) -> Any:
             is_array = getattr(getattr(leaf, "dtype", None), "kind", "") == "f"
-            if is_array or isinstance(leaf, float) or (isinstance(leaf, tensor) and leaf.is_floating_point()):
+            if is_array or isinstance(leaf, float) or (is_tensor(leaf) and leaf.is_floating_point()):
                 spoiled.append(True)
                 return leaf + number  # Not a fill, so that gradients flow as they did.
             return leaf

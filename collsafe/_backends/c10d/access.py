@@ -13,7 +13,7 @@ from typing import ClassVar
 import torch.distributed as dist
 
 from . import internals
-from .store import TICK, Patience, PollingStore, Store, StoreLost, Waker
+from .store import TICK, Patience, PollingStore, Store, StoreLost, Waker, patient_for
 from .tcpstore import TcpStore, speaks_protocol
 
 _GUESTS = "collsafe/guests"
@@ -82,12 +82,7 @@ class StoreAccess:
 
     @contextlib.contextmanager
     def brief_connection(self, seconds: float = _REPLY_WAIT) -> Iterator[Store]:
-        deadline = time.monotonic() + seconds
-
-        def patience() -> None:
-            if time.monotonic() > deadline:
-                raise StoreLost("no reply")
-
+        patience = patient_for(seconds)
         with contextlib.closing(Waker()) as waker, contextlib.closing(self.connect(waker, patience)) as store:
             yield store
 

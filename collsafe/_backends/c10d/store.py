@@ -38,6 +38,17 @@ class StoreLost(Exception):
     """The store can no longer be reached."""
 
 
+def patient_for(seconds: float) -> Patience:
+    """For a connection that no monitor watches over. The time counts from now."""
+    deadline = time.monotonic() + seconds
+
+    def patience() -> None:
+        if time.monotonic() > deadline:
+            raise StoreLost("no reply")
+
+    return patience
+
+
 def pass_on_if_foreign(error: BaseException) -> None:
     """A signal handler can raise anything in the midst of a request, even a ``TimeoutError``."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..._protocol.wire import MAX_BYTES, MalformedRecord
-from .store import TICK, Patience, Selector, StoreLost, Waker, pass_on_if_foreign, readable
+from .store import TICK, Patience, Selector, StoreLost, Waker, pass_on_if_foreign, patient_for, readable
 
 _VALIDATE, _SET, _COMPARE_SET, _GET, _ADD, _CHECK, _WAIT, _, _DELETE, _APPEND, _MULTI_GET, _, _CANCEL_WAIT = (
     bytes([number]) for number in range(13)
@@ -215,14 +215,8 @@ class TcpStore:
 
 def speaks_protocol(address: tuple[str, int]) -> bool:
     """Try every request on the real server. Raises ``StoreLost`` if nothing listens there."""
-    deadline = time.monotonic() + _PROBE_WAIT
-
-    def patience() -> None:
-        if time.monotonic() > deadline:
-            raise StoreLost("no reply")
-
     waker = Waker()
-    store = TcpStore(address, waker, patience)
+    store = TcpStore(address, waker, patient_for(_PROBE_WAIT))
     text, number = (f"collsafe/probe/{os.urandom(8).hex()}" for _ in range(2))
     try:
         store.set(text, b"a")
