@@ -474,7 +474,10 @@ def test_the_drill(tmp_path, guard, status):
     command = [sys.executable, "-m", "collsafe", "drill", *options, script]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert result.returncode == status, result.stderr
-    assert len(json.loads(result.stdout)["cases"]) == 2
+    cases = json.loads(result.stdout)["cases"]
+    assert len(cases) == 2
+    # A fault that never fired would fail the drill too.
+    assert {(case["result"], len(case["ranks"])) for case in cases} == {("all raised" if guard else "HUNG", 2)}
 
 
 @pytest.mark.parametrize(("fault", "told"), [("oom", "MemoryError"), ("nan", "NonFiniteError")])
@@ -486,6 +489,7 @@ def test_faults_need_no_torch(mpiexec, fault, told):
                 collsafe.check_finite(comm.allgather({"loss": [1.0]}))
         except collsafe.RankError as error:
             assert "torch" not in sys.modules
+            assert (comm.size, 1 in error.ranks) == (3, True)
             print(error.failures[0].type_name, flush=True)
     """
     result = mpiexec(text, COLLSAFE_INJECT=f"{fault}@before_collective:0:rank=1")

@@ -159,9 +159,11 @@ def make_trl_trainer(kind, directory, steps=4):
     arguments = getattr(trl, f"{kind}Config")(str(directory), use_cpu=True, ddp_backend="gloo", **options)
     extra = {"ref_model": tiny_language_model()[0]} if kind == "DPO" else {}
     data = datasets.Dataset.from_list([row] * 16)
-    return getattr(trl, f"{kind}Trainer")(
+    trainer = getattr(trl, f"{kind}Trainer")(
         model, args=arguments, train_dataset=data, processing_class=tokenizer, **extra
     )
+    assert trainer.args.world_size == trainer.accelerator.num_processes == 2
+    return trainer
 
 
 @pytest.mark.inject("oom@backward:rank=1,step=1")

@@ -285,6 +285,7 @@ def other_deepspeed():
     ],
 )
 def test_where_exact_recovery_is_not_shown_the_error_says_so(make, reason):
+    assert dist.get_world_size() == 2
     model = make()
     with fails(collsafe.RankError, ranks=[1], recoverable=False) as caught:  # noqa: SIM117
         with collsafe.agreed(model, skip=torch.OutOfMemoryError):
