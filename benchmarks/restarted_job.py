@@ -54,7 +54,7 @@ if way == "collsafe":
 elif way.startswith("nvrx"):
     from nvidia_resiliency_ext import inprocess
 
-    from collsafe._backends.c10d.connections import abort_groups
+    from collsafe._torch.connections import abort_groups
 
     class Abort(inprocess.abort.AbortTorchDistributed):
         """Its own releases a blocked peer only on NCCL, so it is lent collsafe's way to do that on Gloo."""

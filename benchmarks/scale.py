@@ -9,7 +9,6 @@ import resource
 import signal
 import socket
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,9 +18,11 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
 import collsafe
 from collsafe import _targets
-from collsafe._backends import processes
-from collsafe._backends.c10d import hub, rollcall, session, tcpstore, vote
-from collsafe._targets import groups  # noqa: F401  Here, so that the clients are forked with it loaded.
+from collsafe._backends import c10d
+from collsafe._protocol import timing
+from collsafe._runtime import processes
+from collsafe._step import groups  # noqa: F401  Here, so that the clients are forked with it loaded.
+from collsafe._store import host_relay, tcpstore
 
 SIZES = (64, 256, 1024)
 PER_HOST = 8
@@ -57,26 +58,24 @@ def make_light(rank: int, counts: ctypes.Array) -> None:
     """A rank with no training backend, whose timers allow for a thousand processes on a few cores."""
     logging.getLogger("collsafe").disabled = True
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-    session._is_on_its_own = lambda world: False
+    c10d._is_on_its_own = lambda world: False
     processes.machine = lambda: str(rank // PER_HOST)
     socket.gethostname = lambda: f"node{rank // PER_HOST}"
-    hub.address = lambda prefix: f"\0{prefix}/{rank // PER_HOST}".encode()
-    rollcall.FIRST_CALL = rollcall._ANSWER_WAIT = vote._HUB_WAIT = 60
-    for name, module in sys.modules.items():
-        if name.startswith("collsafe.") and hasattr(module, "TICK"):
-            module.TICK = 5
-    send, read = tcpstore.TcpStore._send, tcpstore.TcpStore._read
+    host_relay.address = lambda prefix: f"\0{prefix}/{rank // PER_HOST}".encode()
+    timing.FIRST_CALL = timing.ANSWER_WAIT = timing.RELAY_WAIT = 60
+    timing.TICK = 5
+    send, read = tcpstore.TcpConnection._send, tcpstore.TcpConnection._read
 
-    def counting_send(self: tcpstore.TcpStore, request: bytes) -> None:
+    def counting_send(self: tcpstore.TcpConnection, request: bytes) -> None:
         is_batch = request[:1] in (tcpstore._SET, tcpstore._DELETE)
         counts[2 * rank] += (self._awaited is not None) + (request.count(b"collsafe/") if is_batch else 1)
         send(self, request)
 
-    def counting_read(self: tcpstore.TcpStore, size: int) -> bytes:
+    def counting_read(self: tcpstore.TcpConnection, size: int) -> bytes:
         counts[2 * rank + 1] += size
         return read(self, size)
 
-    tcpstore.TcpStore._send, tcpstore.TcpStore._read = counting_send, counting_read
+    tcpstore.TcpConnection._send, tcpstore.TcpConnection._read = counting_send, counting_read
 
 
 def client(rank: int, size: int, port: int, counts: ctypes.Array, barrier: multiprocessing.Barrier) -> None:

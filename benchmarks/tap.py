@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
 import collsafe
-from collsafe._backends.c10d import tap
+from collsafe._torch import tap
 from collsafe.testing import launch
 
 from .figures import compare, microseconds

@@ -1,5 +1,8 @@
 """One rank fails, every rank gets the real error, and nobody hangs in a collective."""
 
+import os
+
+from . import _settings, _trace
 from .blocks import Step, agree_raise, agreed
 from .errors import DivergenceError, Failure, NonFiniteError, RankError, RankLostError, StallError
 from .finite import check_finite
@@ -24,3 +27,17 @@ __all__ = [
     "reduce_metrics",
     "together",
 ]
+
+
+def _arm_faults() -> None:
+    if os.environ.get("COLLSAFE_INJECT", "").strip():
+        from .testing import _injector
+
+        _injector.arm_from_environment()
+
+
+# A rank arms at import, so that steps count from the same point as under the harness. Any other process may be a
+# launcher that only passes the variable on, and arms when it first enters a block.
+_trace.at_first_use.append(_arm_faults)
+if _settings.launched_as() is not None:
+    _trace.first_use()

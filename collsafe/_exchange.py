@@ -5,15 +5,17 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 
-from . import _hooks, _settings, _targets
-from ._backends import frames
-from ._backends.base import Block, Team, TrainingState
+from . import _settings, _targets, _trace
 from ._protocol import exceptions
 from ._protocol.sums import Key, Sum, Sums
+from ._runtime import frames
+from ._runtime.block import Block, TrainingState
+from ._runtime.team import Team
 
 
 def team_of(target: object) -> Team:
-    _hooks.arm_from_environment()
+    _settings.read()
+    _trace.first_use()
     return _targets.resolve(target)[0]
 
 
@@ -21,7 +23,7 @@ def add_up(
     team: Team, name: str, values: Callable[[], Mapping[Key, float]], timeout: float | None = None
 ) -> dict[Key, Sum]:
     """The sums of what ``values`` returns on each rank. If it raises on any, this raises on all."""
-    block = Block(name, timeout or _settings.default_timeout(), False, TrainingState(), frames.site(sys._getframe(1)))
+    block = Block(name, timeout or _settings.latest.timeout, False, TrainingState(), frames.site(sys._getframe(1)))
     team.enter(block)
     try:
         block.sums = Sums.of(team.rank, values())

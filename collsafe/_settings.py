@@ -1,21 +1,103 @@
-"""Arguments and environment variables, checked in one place."""
+"""Arguments and environment variables, read and checked in one place."""
 
 from __future__ import annotations
 
+import difflib
+import functools
 import logging
 import numbers
 import os
+import re
 from datetime import timedelta
+from typing import Any, NamedTuple
+
+from ._protocol import timing
 
 log = logging.getLogger("collsafe")
 
-DEFAULT_TIMEOUT = 1800.0
-DEFAULT_GRACE = 10.0
-DEFAULT_WARN_AFTER = 60.0
+_PREFIX = "COLLSAFE_"
+_OF_THE_HARNESS = ("INJECT", "MPIEXEC")
+_OF_TEST_SUITES = "TEST_"
+_UNITS = {
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
+    "ms": 0.001,
+}
+_SWITCHES = {**dict.fromkeys(("1", "true", "yes", "on"), True), **dict.fromkeys(("0", "false", "no", "off"), False)}
+
+
+class Settings(NamedTuple):
+    """Each is the variable of that name, in capitals and after ``COLLSAFE_``."""
+
+    timeout: float = timing.TIMEOUT
+    warn_after: float = timing.WARN_AFTER
+    grace: float = timing.GRACE
+    strict: bool = False
+    disable: bool = False
+
+
+latest = Settings()
+"""What collsafe's own threads use. They never parse, since nobody could catch their error."""
+
+# ``os.environ.get`` takes a microsecond for a variable that is not set, and a block on MPI only some fifteen.
+_environment: Any = os.environ
+_KEYS = [_environment.encodekey(_PREFIX + name.upper()) for name in Settings._fields]
+
+
+def read() -> Settings:
+    """From the user's thread, at each use, since a program may set a variable at any time."""
+    global latest
+    latest = _parse(*map(_environment._data.get, _KEYS))
+    return latest
+
+
+@functools.lru_cache(maxsize=1)
+def _parse(*values: Any) -> Settings:
+    _warn_of_unknown_names()
+    found: dict[str, Any] = {}
+    for (name, default), value in zip(Settings._field_defaults.items(), values, strict=True):
+        if text := os.fsdecode(value or "").strip():
+            source = f"The environment variable {_PREFIX}{name.upper()}"
+            found[name] = _switch(text, source) if isinstance(default, bool) else duration(text, source)
+    return Settings(**found)
+
+
+def _warn_of_unknown_names() -> None:
+    known = [*map(str.upper, Settings._fields), *_OF_THE_HARNESS]
+    for name in list(os.environ):
+        rest = name[len(_PREFIX) :].upper()
+        if name.upper().startswith(_PREFIX) and not rest.startswith(_OF_TEST_SUITES):
+            (nearest,) = difflib.get_close_matches(rest, known, 1, 0)
+            if name != _PREFIX + nearest:
+                _warn_once(name, _PREFIX + nearest)
+
+
+@functools.cache
+def _warn_once(name: str, nearest: str) -> None:
+    log.warning("collsafe: the environment variable %r has no effect. The nearest name is %s.", name, nearest)
+
+
+def _switch(text: str, source: str) -> bool:
+    if text.lower() not in _SWITCHES:
+        raise ValueError(f"{source} must be 1, true, yes or on, or else 0, false, no or off, not {text!r}.")
+    return _SWITCHES[text.lower()]
+
+
+def duration(text: str, source: str) -> float:
+    """``text`` as a positive number of seconds. ``source`` names it in the error."""
+    parts = re.fullmatch(r"(inf|infinity|[\d_.e+]+(?:-\d+)?)\s*([a-z]*)", text.strip().lower())
+    try:
+        value = float(parts[1]) * _UNITS[parts[2]] if parts else 0
+    except (ValueError, KeyError):
+        value = 0
+    if not value:
+        raise ValueError(f"{source} must be a duration above 0, such as 90, 90s, 5m, 1.5h or inf, not {text!r}.")
+    return value
 
 
 def seconds(value: object, source: str = "timeout") -> float:
-    """``value`` as a positive number of seconds. ``source`` names it in the error."""
+    """The same for an argument."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -23,43 +105,6 @@ def seconds(value: object, source: str = "timeout") -> float:
     if not float(value) > 0:
         raise ValueError(f"{source} must be more than 0 seconds, not {value!r}. For no limit, use infinity (inf).")
     return float(value)
-
-
-def _seconds_from_environment(name: str, default: float) -> float:
-    text = os.environ.get(name, "").strip()
-    if not text:
-        return default
-    try:
-        value = float(text)
-    except ValueError:
-        raise ValueError(
-            f"The environment variable {name} must be a number of seconds, not {text!r}. "
-            f"For example: {name}={default:g}"
-        ) from None
-    return seconds(value, f"The environment variable {name}")
-
-
-def default_timeout() -> float:
-    return _seconds_from_environment("COLLSAFE_TIMEOUT", DEFAULT_TIMEOUT)
-
-
-def grace() -> float:
-    """How long a process that has to end may take over it."""
-    return _seconds_from_environment("COLLSAFE_GRACE", DEFAULT_GRACE)
-
-
-def warn_after() -> float:
-    """How long ranks wait before the first log line that says for whom."""
-    return _seconds_from_environment("COLLSAFE_WARN_AFTER", DEFAULT_WARN_AFTER)
-
-
-def strict_by_default() -> bool:
-    text = os.environ.get("COLLSAFE_STRICT", "").strip().lower()
-    if text in ("1", "true", "yes", "on"):
-        return True
-    if text in ("", "0", "false", "no", "off"):
-        return False
-    raise ValueError(f"The environment variable COLLSAFE_STRICT must be 1 or 0, not {text!r}.")
 
 
 def launched_as() -> tuple[int, int] | None:

@@ -7,11 +7,11 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from typing import Any
 
-from ._backends.base import Block
 from ._protocol import report
 from ._protocol.messages import Verdict
 from ._protocol.text import name_ranks
 from ._protocol.verdict import lineage
+from ._runtime.block import Block
 from ._settings import log
 from .errors import RankError
 

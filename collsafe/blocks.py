@@ -8,23 +8,26 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from datetime import timedelta
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from . import _hooks, _settings, _targets
-from ._backends import frames
-from ._backends.base import Block, Failed, Team
-from ._backends.interrupt import interrupt
+from . import _settings, _targets, _trace
 from ._imports import load
 from ._protocol import exceptions
-from ._protocol.text import clip
+from ._protocol.text import clip, name_block
 from ._protocol.verdict import lineage
+from ._runtime import frames, patches
+from ._runtime.block import Block, Failed
+from ._runtime.interrupt import interrupt
+from ._runtime.team import Team
 from ._skips import Kinds, Skips
-from ._targets import ignored
-from ._targets.generators import GeneratorsPart
-from ._targets.loop import loop_of
-from ._targets.step import BACKWARD, KEPT, Inspection, Part, StepState, TargetState, values_of
+from ._step import ignored
+from ._step.generators import GeneratorsPart
+from ._step.loop import loop_of
+from ._step.part import BACKWARD, KEPT, Part, values_of
+from ._step.state import Inspection, StepState, TargetState
 from .errors import RankError
 
 _P = ParamSpec("_P")
@@ -51,7 +54,77 @@ class Step:
         return f"Step(skipped={self.skipped}, gradients_dropped={self.gradients_dropped}, error={self.error!r})"
 
 
-class _Agreement(Generic[_Yield]):
+@dataclass(slots=True, eq=False)
+class _Entry:
+    """An open block. A generator can hold one across a ``yield``, and then blocks need not end in order."""
+
+    owner: _BlockStatement[Any]
+    team: Team
+    block: Block
+    value: Any
+    around: list[_Entry]
+    """All that are open in the thread that entered it."""
+    is_over: bool = False
+    """Its ``with`` statement has ended, and it is left as soon as the blocks inside it are."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.entries: list[_Entry] = []
+
+
+_thread = _Thread()
+
+
+def _is_generators(frame: FrameType) -> bool:
+    """One that only stands for a context manager runs in step with its caller."""
+    is_resumable = frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
+    if is_resumable and frame.f_back is not None and frames.module_of(frame.f_back) == "contextlib":
+        return frame.f_back.f_back is not None and _is_generators(frame.f_back.f_back)
+    return bool(is_resumable)
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_of_open_block(name: str, site: str, outer: str) -> None:
+    text = (
+        "collsafe: %s at %s was still open, as in a generator, when the one at %s ended. It has been ended with that."
+    )
+    _settings.log.warning(text, name_block(name), site, outer)
+
+
+def _leave(entry: _Entry, error: BaseException | None) -> bool:
+    """Leave the thread's innermost block, and then those that only waited for that. Returns whether it was skipped."""
+    entries = entry.around
+    entries.pop()
+    try:
+        is_skipped = entry.owner._leave(entry, error)
+    except BaseException as raised:
+        if entries and entries[-1].is_over:
+            return _leave(entries[-1], raised)
+        raise
+    finally:
+        del entry, error  # This frame is in the traceback, so they would form a cycle with the exception.
+    if entries and entries[-1].is_over:
+        _leave(entries[-1], None)
+    return is_skipped
+
+
+def _leave_with_inner(entry: _Entry, error: BaseException | None) -> bool:
+    """Blocks inside it were left open. Peers may be waiting for this exit, so it cannot wait for theirs."""
+    inner = entry.around[-1]
+    if inner is entry:
+        return _leave(entry, error)
+    if not inner.is_over:
+        _warn_of_open_block(inner.block.name, inner.block.site, entry.block.site)
+    entry.around.pop()
+    try:
+        inner.owner._leave(inner, error, may_skip=False)
+    except BaseException as raised:
+        return _leave_with_inner(entry, raised)
+    return _leave_with_inner(entry, None)
+
+
+class _BlockStatement(Generic[_Yield]):
     def __init__(self, target: object, name: str | None, timeout: float | timedelta | None, strict: bool) -> None:
         if callable(target) and inspect.isroutine(target):
             raise _targets.refusal(target)
@@ -63,11 +136,15 @@ class _Agreement(Generic[_Yield]):
         self._name = clip(name, 200) if name else ""
         self._timeout = None if timeout is None else _settings.seconds(timeout)
         self._strict = strict
-        self._open: list[tuple[Team, Block, _Yield]] = []
+        self._open: list[_Entry | None] = []
+        """None while collsafe is switched off."""
         self._owed: list[BaseException] = []
 
-    def _begin(self, team: Team, block: Block, parts: list[Part]) -> _Yield:
+    def _value(self) -> _Yield:
         raise NotImplementedError
+
+    def _begin(self, team: Team, block: Block, parts: list[Part]) -> None:
+        pass
 
     def _end(self, block: Block, failed: bool) -> None:
         pass
@@ -76,21 +153,28 @@ class _Agreement(Generic[_Yield]):
         return False
 
     def __enter__(self) -> _Yield:
-        _hooks.arm_from_environment()
+        settings, value, entries = _settings.read(), self._value(), _thread.entries
+        if _trace.at_first_use:
+            _trace.first_use()
+        if settings.disable:
+            if not entries:
+                patches.remove_all()  # It may have been switched off in mid-run, as in a notebook.
+            self._open.append(None)
+            return value
         team, parts = _targets.resolve(self._target)
-        timeout = self._timeout or _settings.default_timeout()
-        strict = self._strict or _settings.strict_by_default()
+        timeout, strict = self._timeout or settings.timeout, self._strict or settings.strict
         block = Block(self._name, timeout, strict, TargetState(parts), frames.site(sys._getframe(1)))
-        value = self._begin(team, block, parts)
+        self._begin(team, block, parts)
         try:
             team.enter(block)
         except BaseException:
             self._end(block, False)
             raise
-        self._open.append((team, block, value))
+        entries.append(entry := _Entry(self, team, block, value, entries))
+        self._open.append(entry)
         try:
-            for listener in _hooks.listeners:
-                listener("enter", self._name)
+            if _trace.listeners:
+                _trace.emit(_trace.Edge("enter", self._name))
         except BaseException as error:
             if not block.is_expected(lineage(type(error))):
                 self.__exit__(type(error), error, None)
@@ -104,13 +188,27 @@ class _Agreement(Generic[_Yield]):
         self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None
     ) -> bool | None:
         error = self._owed.pop() if self._owed else error
-        team, block, value = self._open.pop()
-        if isinstance(error, GeneratorExit):
-            error = None  # A generator that is closed leaves its block as ``break`` would.
-        elif error is None:
+        entry, is_closed = self._open.pop(), isinstance(error, GeneratorExit)
+        if entry is None or entry not in entry.around:
+            return None
+        is_innermost = entry.around[-1] is entry
+        # The block inside it is still running, or the collector is closing it in some other thread.
+        if (not is_innermost and _is_generators(sys._getframe(1))) or (
+            is_closed and entry.around is not _thread.entries
+        ):
+            entry.is_over = True
+            return None
+        try:
+            # A generator that is closed leaves its block as ``break`` would.
+            return (_leave if is_innermost else _leave_with_inner)(entry, None if is_closed else error) or None
+        finally:
+            del error, entry  # This frame is in the traceback, so they would form a cycle with the exception.
+
+    def _leave(self, entry: _Entry, error: BaseException | None, may_skip: bool = True) -> bool:
+        team, block = entry.team, entry.block
+        if error is None and _trace.listeners:
             try:
-                for listener in _hooks.listeners:
-                    listener("exit", self._name)
+                _trace.emit(_trace.Edge("exit", self._name))
             except BaseException as injected:
                 error = injected
         passed = False
@@ -121,13 +219,13 @@ class _Agreement(Generic[_Yield]):
             self._end(block, not passed)
         error = None if failed is None else exceptions.for_rank(failed.verdict, failed.original)
         try:
-            if self._absorbs(team, block, value, failed, error):
+            if may_skip and self._absorbs(team, block, entry.value, failed, error):
                 return True
             if error is not None:
                 raise error
-            return None
+            return False
         finally:
-            del failed, error, value  # This frame is in the traceback, so they would form a cycle with the exception.
+            del failed, error, entry
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
         lazy = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
@@ -147,7 +245,7 @@ class _Agreement(Generic[_Yield]):
         return guarded
 
 
-class agree_raise(_Agreement[None]):
+class agree_raise(_BlockStatement[None]):
     """A context manager and decorator: if any rank raises inside it, every rank raises that error.
 
     Every rank of ``target`` must enter the block. All leave it the same way, also those that were already waiting
@@ -172,11 +270,11 @@ class agree_raise(_Agreement[None]):
     ) -> None:
         super().__init__(target, name, timeout, strict)
 
-    def _begin(self, team: Team, block: Block, parts: list[Part]) -> None:
+    def _value(self) -> None:
         return None
 
 
-class agreed(_Agreement[Step]):
+class agreed(_BlockStatement[Step]):
     """``agree_raise`` for a training step. It yields a ``Step``.
 
     No rank starts to update shared weights until all have come that far. After a failure the half-done step is
@@ -222,7 +320,10 @@ class agreed(_Agreement[Step]):
             )
         return super().__call__(function)
 
-    def _begin(self, team: Team, block: Block, parts: list[Part]) -> Step:
+    def _value(self) -> Step:
+        return Step()
+
+    def _begin(self, team: Team, block: Block, parts: list[Part]) -> None:
         block.frees_frames, block.is_expected = True, self._skips.covers
         state = block.state = StepState(parts, team, block.timeout, self._ignore, self._drops_window)
         state.inspect, loop = self._inspect, None
@@ -231,17 +332,16 @@ class agreed(_Agreement[Step]):
             loop, tries = loop_of(self._owner, self._target), 1 if self._skips.max_skips == 1 else 2
             state.parts.append(GeneratorsPart(self._ignore, loop.failures, tries))
         if sys.modules.get("torch"):
-            load("_targets.progress").open_step(state, loop)
+            load("_step.progress").open_step(state, loop)
         if self._carried is not None:
             for part, earlier in zip(state.parts, self._carried, strict=False):
                 part.resume(earlier)
             self._carried[:] = state.parts
-        return Step()
 
     def _end(self, block: Block, failed: bool) -> None:
         assert isinstance(block.state, StepState)
         if sys.modules.get("torch"):
-            load("_targets.progress").close_step(block.state, failed)
+            load("_step.progress").close_step(block.state, failed)
         for part in block.state.parts:
             part.end(not failed)
 

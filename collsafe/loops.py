@@ -12,11 +12,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from . import _signals
-from ._backends.base import Team
 from ._exchange import add_up, team_of
 from ._protocol.sums import MAX_KEYS, Key, Sum
+from ._runtime.interrupt import calls_users_code
+from ._runtime.team import Team
 from ._settings import log
-from ._targets.accelerate_loader import LoaderState
+from ._step.accelerate_loader import LoaderState
 
 _T = TypeVar("_T")
 _K = TypeVar("_K", bound=Key)
@@ -109,6 +110,7 @@ class together(Generic[_T]):
             held.hold(self._stop_on)
             return {int(number): 1.0 for number in held.received}
 
+        @calls_users_code
         def fetch() -> dict[Key, float]:
             with held.fetching():
                 fetched.extend(itertools.islice(start(), 1))

@@ -11,18 +11,15 @@ from datetime import timedelta
 from types import TracebackType
 
 from . import _settings, _targets
-from ._backends import ending, frames
-from ._backends.backstop import Backstop
-from ._backends.base import Unwind
-from ._backends.clock import AwakeClock
-from ._backends.interrupt import interrupt, withdraw
-from ._protocol import diagnosis, exceptions, report
-from ._protocol.messages import Answer, Verdict
+from ._protocol import diagnosis, exceptions, report, timing
+from ._protocol.messages import Answer, State, Verdict
 from ._protocol.text import duration
+from ._runtime import ending, frames
+from ._runtime.backstop import Backstop
+from ._runtime.block import Unwind
+from ._runtime.interrupt import interrupt, withdraw
+from ._runtime.system import AwakeClock, System, require_support
 from .errors import RankError
-
-_LONGEST_TICK = 0.2
-_JOIN_WAIT = 10.0
 
 
 class Watchdog:
@@ -61,10 +58,13 @@ class Watchdog:
     def __enter__(self) -> Watchdog:
         if self._thread is not None:
             raise RuntimeError("This Watchdog is already running. Make a new one for a nested with statement.")
+        if _settings.read().disable:
+            return self
+        require_support("run a Watchdog")
         self._team = _targets.team_if_any(self._target)
         self._team.connect(self._timeout)
         self._rank = _targets.own_rank()
-        self._grace = _settings.grace()
+        self._grace = _settings.latest.grace
         self._pid, self._ident = os.getpid(), threading.get_ident()
         self._stop, self._told = threading.Event(), threading.Event()
         self._verdict: Verdict | None = None
@@ -74,7 +74,7 @@ class Watchdog:
             text = f"collsafe: rank {self._rank} {self._reason}, and one of its threads holds the GIL.{fate}"
             self._backstop = Backstop(text, kills=self._on_stall is None)
             self._backstop.postpone(self._timeout + self._grace)
-        self._thread = threading.Thread(target=self._watch, name="collsafe-watchdog", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="collsafe-watchdog", daemon=True)
         self._thread.start()
         return self
 
@@ -86,18 +86,30 @@ class Watchdog:
         self._stop.set()
         self._told.set()
         withdraw(threading.get_ident())
-        thread.join(_JOIN_WAIT)
+        thread.join(timing.THREAD_JOIN_WAIT)
         if self._backstop is not None:
             self._backstop.close()
-        if self._verdict is not None and owed and not isinstance(error, RankError):
+        if (
+            self._verdict is not None
+            and owed
+            and not (error and (isinstance(error, RankError) or exceptions.asks_to_exit(error)))
+        ):
             raise exceptions.build(self._verdict) from error
 
     @property
     def _reason(self) -> str:
         return f"missed the watchdog's timeout of {duration(self._timeout)}"
 
+    def _run(self) -> None:
+        try:
+            self._watch()
+        except Exception:
+            if self._backstop is not None:
+                self._backstop.postpone(math.inf)  # It would take this thread's silence for a held GIL.
+            _settings.log.exception("collsafe: the Watchdog failed, which is a bug in collsafe. It watches no longer.")
+
     def _watch(self) -> None:
-        clock, tick = AwakeClock(), min(_LONGEST_TICK, self._timeout / 10)
+        clock, tick = AwakeClock(System()), min(timing.TICK, self._timeout / 10)
         beats, beat_at, reported = self._beats, 0.0, False
         while not self._stop.wait(tick):
             now, debugging = clock.now(), frames.in_debugger(frames.of_thread(self._ident))
@@ -106,7 +118,9 @@ class Watchdog:
             left = self._timeout - (now - beat_at)
             if self._backstop is not None:
                 idle = debugging or (self._on_stall is not None and (reported or left <= 0))
-                self._backstop.postpone(math.inf if idle else max(left, 0) + _JOIN_WAIT * (left <= 0) + self._grace)
+                self._backstop.postpone(
+                    math.inf if idle else max(left, 0) + timing.THREAD_JOIN_WAIT * (left <= 0) + self._grace
+                )
             if left <= 0 and not reported and self._verdict is None:
                 reported = True
                 own = self._own_verdict()  # First, while the thread is still where it was stuck.
@@ -119,7 +133,7 @@ class Watchdog:
     def _own_verdict(self) -> Verdict:
         frame, rank, host = frames.of_thread(self._ident), self._rank, socket.gethostname()
         where = {"site": frames.site(frame), "stack": frames.stack(frame), "handling": frames.handling(self._ident)}
-        answer = Answer(0, rank, host, "running", **where)  # type: ignore[arg-type]
+        answer = Answer(0, rank, host, State.RUNNING, **where)  # type: ignore[arg-type]
         return diagnosis.stall(
             diagnosis.Roll([rank], rank, {rank: answer}, {rank: host}, 0), [rank], self._reason
         ).verdict

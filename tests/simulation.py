@@ -10,7 +10,7 @@ import random
 
 from collsafe._protocol import exceptions, rounds, wire
 from collsafe._protocol.ledger import Ledger
-from collsafe._protocol.member import Member, Object, Round
+from collsafe._protocol.machine import Member, Object, Round
 from collsafe._protocol.messages import Account, Alarm, Audit, Consent, Event, Release, Snapshot, Verdict
 from collsafe._protocol.ops import Call, Channel, Op
 from collsafe._protocol.tally import Standing, Tally

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from collsafe._protocol import catchup, compare, report, verdict
 from collsafe._protocol.ledger import MAX_CHANNELS, MAX_OPS, Ledger
-from collsafe._protocol.messages import Account, Cause, Fatal, Passed, Snapshot
+from collsafe._protocol.messages import Cause, FailureReport, Fatal, Passed, Snapshot
 from collsafe._protocol.ops import Call, Channel, Op
 from collsafe._protocol.tally import Standing, Tally
 from collsafe._protocol.text import name_ranks
@@ -142,13 +142,15 @@ def cause(rank, message):
 
 
 def test_equal_failures_are_folded():
-    draft = verdict.draft("step", [Account(0, place="waiting")] + [Account(r, (cause(r, "a"),)) for r in range(1, 64)])
+    draft = verdict.draft(
+        "step", [FailureReport(0, place="waiting")] + [FailureReport(r, (cause(r, "a"),)) for r in range(1, 64)]
+    )
     assert report.render(draft).startswith("ranks 1-63 raised ValueError in block 'step': a\n")
     assert report.render(draft).count("--- ranks 1-63 on host ---") == 1
 
 
 def test_a_verdict_stays_small_when_16000_ranks_fail_differently():
-    draft = verdict.draft("", [Account(rank, (cause(rank, f"item {rank}"),)) for rank in range(16_000)])
+    draft = verdict.draft("", [FailureReport(rank, (cause(rank, f"item {rank}"),)) for rank in range(16_000)])
     assert sum(len(each.ranks) for each in draft.causes) == 16_000
     assert len(encode(draft)) < 1_000_000
     assert len(report.render(draft)) < 40_000

@@ -8,7 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from collsafe._backends.c10d import calls, internals, store, tcpstore
+from collsafe._store import tcpstore
+from collsafe._store.client import Dropped, StoreLost
+from collsafe._store.sockets import SocketWaker
+from collsafe._torch import calls, internals, job_store
 
 
 def test_the_tap_knows_every_operator():
@@ -53,14 +56,14 @@ def test_what_is_read_from_a_gloo_backend():
 def connection(request, tmp_path):
     if request.param == "legacy" and torch.__version__ >= "2.16":
         pytest.skip("this torch has only the libuv server")
-    waker = store.Waker()
+    waker = SocketWaker()
     if request.param == "file":
         server = dist.FileStore(str(tmp_path / "store"), 1)
-        client = store.PollingStore(server, waker)
+        client = job_store.PollingConnection(server, waker, None)
     else:
         server = dist.TCPStore("127.0.0.1", 0, is_master=True, use_libuv=request.param == "libuv")
         assert tcpstore.speaks_protocol(("127.0.0.1", server.port))
-        client = tcpstore.TcpStore(("127.0.0.1", server.port), waker, lambda: None)
+        client = tcpstore.TcpConnection(("127.0.0.1", server.port), waker, lambda: None)
     yield server, client, waker
     client.close()
     waker.close()
@@ -70,7 +73,7 @@ def test_the_store_clients_agree_with_torchs(connection):
     server, client, waker = connection
     large = bytes(range(256)) * 20_000
     client.set("large", large)
-    assert (client.claim("key", b"first"), client.claim("key", b"second")) == (b"first", b"first")
+    assert (client.swap("key", b"", b"first"), client.swap("key", b"", b"second")) == (b"first", b"first")
     assert (server.get("key"), server.get("large")) == (b"first", large)
     assert client.get(["large", "key"]) == [large, b"first"]
     assert (client.add("count", 2**62), server.add("count", 1)) == (2**62, 2**62 + 1)
@@ -92,10 +95,10 @@ def test_a_signal_handlers_timeout_is_not_taken_for_a_lost_store():
     def interrupted():
         raise TimeoutError("from a handler")
 
-    with contextlib.closing(store.Waker()) as waker, socket.socket() as deaf:
+    with contextlib.closing(SocketWaker()) as waker, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        client = tcpstore.TcpStore(deaf.getsockname(), waker, lambda: None)
-        with pytest.raises(store.StoreLost):
+        client = tcpstore.TcpConnection(deaf.getsockname(), waker, lambda: None)
+        with pytest.raises(Dropped):
             client.add("key", 1)
         client._connect = interrupted
         with pytest.raises(TimeoutError, match="from a handler"):
@@ -107,11 +110,11 @@ def test_connecting_to_a_silent_store_ends_when_patience_does():
     """As on a cut link: a server whose queue is full drops the first packet of a connection."""
 
     def patience():
-        raise store.StoreLost("out of patience")
+        raise StoreLost("out of patience")
 
-    with contextlib.closing(store.Waker()) as waker, socket.create_server(("127.0.0.1", 0), backlog=0) as full:
-        client = tcpstore.TcpStore(full.getsockname(), waker, patience)
+    with contextlib.closing(SocketWaker()) as waker, socket.create_server(("127.0.0.1", 0), backlog=0) as full:
+        client = tcpstore.TcpConnection(full.getsockname(), waker, patience)
         with socket.create_connection(full.getsockname()), contextlib.closing(client):
             for _ in range(2):
-                with pytest.raises(store.StoreLost, match="out of patience"):
+                with pytest.raises(StoreLost, match="out of patience"):
                     client.set("key", b"")

@@ -46,7 +46,7 @@ def test_a_changed_record_is_refused_or_can_be_raised(data):
 
     with contextlib.suppress(wire.MalformedRecord):
         event = wire.decode(json.dumps(change(json.loads(wire.encode(EVENT)))).encode(), Event)
-        assert type(event.meeting) is int
+        assert type(event.exit_number) is int
         assert isinstance(exceptions.build(event.body.verdict), Exception)
 
 

@@ -1,1 +1,1 @@
-"""How ranks reach each other. ``base`` is the interface; nothing here imports torch outside ``c10d``."""
+"""Each back end joins the runtime to one way of reaching the other ranks."""

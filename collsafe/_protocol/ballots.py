@@ -1,29 +1,28 @@
 """Votes and roll calls where the ranks have no store, and a vote is a maximum over all of them, as on MPI.
 
-A *line* is one communicator's sequence of votes. A vote cannot be withdrawn, so a rank that has stopped answers the
-next one on each of its lines with a refusal. The first vote that does not pass is a line's last until the ranks have
-recovered.
+Each communicator has a private duplicate, its *control communicator*, which carries a sequence of votes. A vote cannot
+be withdrawn, so a rank that has stopped answers the next one on each of them with a refusal. The first vote that does
+not pass is the last there until the ranks have recovered.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import enum
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import DivergenceError
-from . import diagnosis
-from .messages import Answer, Cause, Fatal
+from . import diagnosis, timing
+from .messages import Answer, Cause, Fatal, State
 from .text import name_ranks
 from .verdict import diagnosed, fold_places
 
 REFUSAL = 1 << 40
 FAREWELL = 1 << 41
 _DEPTHS = 1 << 20
-SETTLED = 2.0
-"""Seconds after which a wait is no longer taken for a message that is on its way."""
 
 
 def subject(text: str) -> int:
@@ -57,10 +56,16 @@ class Ballot(NamedTuple):
         return self.subject == FAREWELL and bool(self.needed)
 
 
-# What a rank waits for.
-VOTE, DESERTERS, MESSAGE, TRANSFER, COLLECTIVE, UNGUARDED = "vote", "gone", "message", "transfer", "call", "unguarded"
-LIBRARY = "library"
-"""A call into C that was given a communicator. It may just as well be computing."""
+class Awaits(enum.Enum):
+    NOTHING = ""
+    VOTE = "vote"
+    DESERTERS = "gone"
+    MESSAGE = "message"
+    TRANSFER = "transfer"
+    COLLECTIVE = "call"
+    UNGUARDED = "unguarded"
+    LIBRARY = "library"
+    """A call into C that was given a communicator. It may just as well be computing."""
 
 
 @dataclass(frozen=True)
@@ -68,10 +73,10 @@ class Presence:
     """A rank's reply to a roll call. ``answer.needs`` are the ranks that it waits for, if not all."""
 
     answer: Answer
-    awaits: str = ""
-    line: int = 0
+    awaits: Awaits = Awaits.NOTHING
+    control: int = 0
     cast: tuple[tuple[int, int], ...] = ()
-    """How many votes it has cast on each line."""
+    """How many votes it has cast on each control communicator."""
     may_send: bool = False
     """It has other threads, or sends under way."""
     broke_off: bool = False
@@ -80,7 +85,7 @@ class Presence:
 
 @dataclass(frozen=True)
 class Stop:
-    """The line's vote ``number`` will be refused, since the block at ``height`` has failed."""
+    """Vote ``number`` will be refused, since the block at ``height`` has failed."""
 
     number: int
     height: int
@@ -106,7 +111,7 @@ class Bye:
 
 @dataclass(frozen=True)
 class Sent:
-    """What a rank sent to another inside a failed block: the line, the tag and how many."""
+    """What a rank sent to another inside a failed block: the control communicator's id, the tag and how many."""
 
     marker: str
     counts: tuple[tuple[int, int, int], ...]
@@ -128,25 +133,27 @@ def crossed(places: Mapping[int, str], hosts: Mapping[int, str]) -> Cause:
 
 def diagnose(roll: diagnosis.Roll, present: Mapping[int, Presence], nudge: Nudge) -> Fatal | None:
     stuck = _stuck(roll, present)
-    if waiting := {rank for rank in stuck if roll.answers[rank].state != "left"}:
+    if waiting := {rank for rank in stuck if roll.answers[rank].state is not State.LEFT}:
         return _deadlock(roll, present, waiting, stuck)
-    staying = {rank: each for rank, each in present.items() if each.answer.state != "left"}
+    staying = {rank: each for rank, each in present.items() if each.answer.state is not State.LEFT}
     all_wait = len(present) == len(roll.team) and all(_is_settled(roll, each) for each in staying.values())
     if not staying or (nudge.has_left and not all_wait):
         return None
     if all_wait and any(answer.causes for answer in roll.answers.values()):
-        beyond_reach = (UNGUARDED, LIBRARY, TRANSFER, *[COLLECTIVE] * any(each.broke_off for each in present.values()))
+        beyond_reach = [Awaits.UNGUARDED, Awaits.LIBRARY, Awaits.TRANSFER]
+        beyond_reach += [Awaits.COLLECTIVE] * any(each.broke_off for each in present.values())
         if blocked := [rank for rank, each in staying.items() if each.awaits in beyond_reach]:
             problem = f"nothing can release {name_ranks(blocked)} from an MPI call that collsafe does not guard"
             return diagnosis.fatal(roll, [], problem)
-    if nudge.has_left and any(each.awaits == LIBRARY for each in staying.values()):
+    if nudge.has_left and any(each.awaits is Awaits.LIBRARY for each in staying.values()):
         return None
     return diagnosis.stalled(roll, nudge.timeout)
 
 
 def _is_settled(roll: diagnosis.Roll, presence: Presence) -> bool:
     """Answers come at different instants, so a wait counts only if it had begun well before the call went out."""
-    return bool(presence.awaits) and presence.answer.still >= roll.took + (0.5 if presence.awaits == VOTE else SETTLED)
+    margin = timing.MPI_VOTE_SETTLED if presence.awaits is Awaits.VOTE else timing.MPI_SETTLED
+    return presence.awaits is not Awaits.NOTHING and presence.answer.still >= roll.took + margin
 
 
 def _stuck(roll: diagnosis.Roll, present: Mapping[int, Presence]) -> dict[int, frozenset[int]]:
@@ -156,20 +163,20 @@ def _stuck(roll: diagnosis.Roll, present: Mapping[int, Presence]) -> dict[int, f
     stuck: dict[int, frozenset[int]] = {}
     for rank, each in present.items():
         members = each.answer.needs or roll.team
-        if each.answer.state == "left" or each.awaits == DESERTERS:
+        if each.answer.state is State.LEFT or each.awaits is Awaits.DESERTERS:
             stuck[rank] = frozenset()
-        elif each.awaits == MESSAGE and _is_settled(roll, each):
+        elif each.awaits is Awaits.MESSAGE and _is_settled(roll, each):
             stuck[rank] = frozenset(members) - {rank}
-        elif each.awaits == VOTE and _is_settled(roll, each):
-            vote = each.line, counts[rank].get(each.line, 0)
+        elif each.awaits is Awaits.VOTE and _is_settled(roll, each):
+            vote = each.control, counts[rank].get(each.control, 0)
             if vote not in absent:
-                absent[vote] = frozenset(r for r in members if counts.get(r, {}).get(each.line, 0) < vote[1])
+                absent[vote] = frozenset(r for r in members if counts.get(r, {}).get(each.control, 0) < vote[1])
             stuck[rank] = absent[vote]
 
     def is_held(rank: int) -> bool:
-        if present[rank].awaits == VOTE:
+        if present[rank].awaits is Awaits.VOTE:
             return not stuck.keys().isdisjoint(stuck[rank])
-        senders = (*stuck[rank], rank) if present[rank].awaits == MESSAGE else ()
+        senders = (*stuck[rank], rank) if present[rank].awaits is Awaits.MESSAGE else ()
         return all(other in stuck and not present[other].may_send for other in senders)
 
     while free := [rank for rank in stuck if not is_held(rank)]:
@@ -181,10 +188,10 @@ def _stuck(roll: diagnosis.Roll, present: Mapping[int, Presence]) -> dict[int, f
 def _deadlock(
     roll: diagnosis.Roll, present: Mapping[int, Presence], waiting: set[int], stuck: Mapping[int, frozenset[int]]
 ) -> Fatal:
-    deserted = any(present[rank].awaits == DESERTERS for rank in waiting)
+    deserted = any(present[rank].awaits is Awaits.DESERTERS for rank in waiting)
     needed = frozenset().union(*{stuck[rank] for rank in waiting})
     if left := [roll.answers[rank] for rank in sorted(stuck.keys() - waiting) if deserted or rank in needed]:
-        others = {rank: answer for rank, answer in roll.answers.items() if answer.state != "left"}
+        others = {rank: answer for rank, answer in roll.answers.items() if answer.state is not State.LEFT}
         causes = [cause for farewell in left for cause in diagnosis.departed(farewell, waiting)]
         return diagnosis.fatal(dataclasses.replace(roll, answers=others), causes, "a rank has exited")
     places = {rank: diagnosis.whereabouts(roll.answers[rank]) for rank in waiting}

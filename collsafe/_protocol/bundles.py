@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import verdict, wire
-from .messages import Account, Answer, Cause, Consent, Release, Snapshot
+from .messages import Answer, Cause, FailureReport, RecoveryAck, Release, Snapshot, State
 
-Report = Snapshot | Release | Account | Consent | Answer
+Report = Snapshot | Release | FailureReport | RecoveryAck | Answer
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def _replace(report: Any, **values: object) -> Any:
 
 def _shares_causes(report: Report) -> bool:
     """A rank that has left keeps its own, since they say why it left."""
-    return isinstance(report, Account) or (isinstance(report, Answer) and report.state != "left")
+    return isinstance(report, FailureReport) or (isinstance(report, Answer) and report.state is not State.LEFT)
 
 
 def of(rank: int, report: Report) -> Bundle:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from . import timing
 from .compare import line_up
-from .messages import Answer
+from .messages import Answer, State
 from .ops import ANY_SOURCE, Channel
-
-_MARGIN = 0.25
 
 
 class Waits:
@@ -16,10 +15,10 @@ class Waits:
     it had begun before the call went out, ``took`` seconds ago."""
 
     def __init__(self, team: Sequence[int], answers: Mapping[int, Answer], took: float) -> None:
-        meeting = max(answer.meeting for answer in answers.values())
-        # A rank at an earlier meeting is about to move on, and its positions count from another point.
+        latest = max(answer.exit_number for answer in answers.values())
+        # A rank at an earlier exit is about to move on, and its positions count from another point.
         self._abreast = {
-            rank: each for rank, each in answers.items() if each.meeting == meeting or each.state == "left"
+            rank: each for rank, each in answers.items() if each.exit_number == latest or each.state is State.LEFT
         }
         self._team = team
         self._took = took
@@ -32,25 +31,25 @@ class Waits:
         stuck = {
             rank
             for rank, answer in self._abreast.items()
-            if answer.state == "left"
-            or (answer.state in ("exit", "blocked") and (answer.broken or self.has_lasted(answer)))
+            if answer.state is State.LEFT
+            or (answer.state in (State.EXIT, State.BLOCKED) and (answer.broken or self.has_lasted(answer)))
         }
         while free := {rank for rank in stuck if not self._held(self._abreast[rank], stuck)}:
             stuck -= free
         return stuck
 
     def has_lasted(self, answer: Answer) -> bool:
-        return answer.still >= self._took + _MARGIN
+        return answer.still >= self._took + timing.PROOF_MARGIN
 
     def needs(self, answer: Answer) -> frozenset[int]:
-        if answer.state == "exit":
+        if answer.state is State.EXIT:
             return self._not_at_exit(answer)
         return frozenset().union(*(self._not_issued(answer.rank, *position) for position in answer.blocked_on))
 
     def _held(self, answer: Answer, stuck: set[int]) -> bool:
-        if answer.state == "left":
+        if answer.state is State.LEFT:
             return True
-        if answer.state == "exit":
+        if answer.state is State.EXIT:
             return not stuck.isdisjoint(self._not_at_exit(answer))
         if answer.on_device:
             return not stuck.isdisjoint(self.needs(answer))
@@ -63,7 +62,9 @@ class Waits:
 
     def _not_at_exit(self, answer: Answer) -> frozenset[int]:
         if answer.team not in self._absent:
-            there = {rank for rank, each in self._abreast.items() if each.state == "exit" and each.team == answer.team}
+            there = {
+                rank for rank, each in self._abreast.items() if each.state is State.EXIT and each.team == answer.team
+            }
             self._absent[answer.team] = frozenset(answer.needs or self._team) - there
         return self._absent[answer.team]
 

@@ -6,14 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..errors import DivergenceError, RankLostError, StallError
+from . import timing
 from .compare import camps_by, find_crossing, line_up, side_by_side
 from .deadlock import Waits
-from .messages import Alarm, Answer, Cause, Fatal, Verdict
+from .messages import Alarm, Answer, Cause, Fatal, State, Verdict
 from .text import duration, first_line, name_block, name_ranks
 from .verdict import diagnosed, fold, fold_places
-
-_BROKEN_FOR = 3.0
-"""How long a transport error may wait for a better explanation."""
 
 
 @dataclass(frozen=True)
@@ -36,15 +34,18 @@ class Roll:
     @property
     def idle(self) -> float:
         """Seconds since any rank made progress."""
-        least = min(answer.idle for answer in self.answers.values() if answer.state != "left")
+        least = min(answer.idle for answer in self.answers.values() if answer.state is not State.LEFT)
         # A rank that waits for its device now and then may be at work of its own, and then it waits for no peer.
-        return min(least, self.own.still) if self.own.state == "syncing" else least
+        return min(least, self.own.still) if self.own.state is State.SYNCING else least
 
     @property
     def late(self) -> list[int]:
         """The ranks that are being waited for: those with the least evidence that they wait themselves."""
-        states = {rank: self.answers[rank].state if rank in self.answers else "running" for rank in self.team}
-        least = next((each for each in ("running", "syncing", "queued", "blocked") if each in states.values()), None)
+        states = {rank: self.answers[rank].state if rank in self.answers else State.RUNNING for rank in self.team}
+        least = next(
+            (each for each in (State.RUNNING, State.SYNCING, State.QUEUED, State.BLOCKED) if each in states.values()),
+            None,
+        )
         return [rank for rank, state in states.items() if state == least]
 
 
@@ -60,19 +61,19 @@ def fatal(roll: Roll, found: Iterable[Cause], problem: str) -> Fatal:
 
 def whereabouts(answer: Answer) -> str:
     at = f" at {answer.site}" if answer.site else ""
-    if answer.state == "left":
+    if answer.state is State.LEFT:
         return "has exited"
     if answer.broken:
         return f"lost its connection{at}"
-    if answer.state == "exit":
+    if answer.state is State.EXIT:
         block = name_block(answer.path[-1]) if answer.path and not answer.team else "a block on another group"
         return f"waiting at the end of {block}{at}"
     inside = "" if answer.path else " (outside any block)"
-    if answer.state == "running":
+    if answer.state is State.RUNNING:
         return f"running{at}{inside}"
-    if answer.state == "syncing":
+    if answer.state is State.SYNCING:
         return f"waiting for its device{at}{inside}"
-    if answer.state == "queued":
+    if answer.state is State.QUEUED:
         return f"{at.strip() or 'running'}{inside}, with {answer.operation} unfinished on its device"
     return f"waiting in {answer.operation}{at}{inside}"
 
@@ -103,7 +104,7 @@ def _lost(roll: Roll) -> Fatal | None:
 
     def needs_them(answer: Answer) -> bool:
         waits_for_them = waits.needs(answer) & (gone | cut_off) or any(map(answer.has_partner, gone | cut_off))
-        return answer.state != "left" and bool(answer.path or answer.broken or waits_for_them)
+        return answer.state is not State.LEFT and bool(answer.path or answer.broken or waits_for_them)
 
     if not any(map(needs_them, roll.answers.values())):
         return None
@@ -117,11 +118,11 @@ def _lost(roll: Roll) -> Fatal | None:
 
 def _deserted(roll: Roll) -> Fatal | None:
     """A device waits for a rank that has exited. That can never end, whatever the host is doing."""
-    left = [answer for answer in roll.answers.values() if answer.state == "left"]
+    left = [answer for answer in roll.answers.values() if answer.state is State.LEFT]
     if not left:
         return None
     waits = Waits(roll.team, roll.answers, roll.took)
-    others = {rank: answer for rank, answer in roll.answers.items() if answer.state != "left"}
+    others = {rank: answer for rank, answer in roll.answers.items() if answer.state is not State.LEFT}
     held = [answer for answer in others.values() if answer.on_device and waits.has_lasted(answer)]
     for farewell in left:
         # One that exits on an error does not wait for its own device, so what it has issued may never run.
@@ -135,7 +136,7 @@ def _deserted(roll: Roll) -> Fatal | None:
 def undrained(roll: Roll, grace: float, found: Iterable[Cause]) -> Fatal | None:
     """The stand-ins are out, and yet a device does not come to its end."""
     answers = [roll.answers.get(rank) for rank in roll.team]
-    if roll.idle < grace or not all(each and each.released and each.state != "running" for each in answers):
+    if roll.idle < grace or not all(each and each.released and each.state is not State.RUNNING for each in answers):
         return None
     held = [each.rank for each in answers if each and each.on_device]
     problem = (
@@ -156,7 +157,7 @@ def expiring(roll: Roll, limit: float) -> Fatal:
 
 def _crossed(roll: Roll) -> Fatal | None:
     """Different operations at one position, with a rank hanging on them."""
-    abreast = [answer for answer in roll.answers.values() if answer.meeting == roll.own.meeting]
+    abreast = [answer for answer in roll.answers.values() if answer.exit_number == roll.own.exit_number]
     blocked = {channel for answer in abreast for channel, _ in answer.blocked_on}
     shared = {group for answer in abreast for group in answer.shared}
     for channel, lineup in line_up(roll.team, abreast).items():
@@ -170,7 +171,7 @@ def _crossed(roll: Roll) -> Fatal | None:
 def _deadlocked(roll: Roll) -> Alarm | Fatal | None:
     waits = Waits(roll.team, roll.answers, roll.took)
     stuck = waits.stuck()
-    waiting = {rank for rank in stuck if roll.answers[rank].state != "left"}
+    waiting = {rank for rank in stuck if roll.answers[rank].state is not State.LEFT}
     recovering = any(answer.frozen for answer in roll.answers.values())
     if not waiting:
         return None
@@ -180,7 +181,7 @@ def _deadlocked(roll: Roll) -> Alarm | Fatal | None:
         # One that died of a transport error is a victim, unless it is all there is to go by.
         left = [farewell for farewell in left if not farewell.broken] or left
         causes = [cause for farewell in left for cause in departed(farewell, waiting)]
-        others = {rank: answer for rank, answer in roll.answers.items() if answer.state != "left"}
+        others = {rank: answer for rank, answer in roll.answers.items() if answer.state is not State.LEFT}
         return fatal(Roll(roll.team, roll.caller, others, roll.hosts, roll.took), causes, "a rank has exited")
     if recovering and all(roll.answers[rank].frozen for rank in waiting):
         return None  # Catch-up is about to release them.
@@ -188,14 +189,14 @@ def _deadlocked(roll: Roll) -> Alarm | Fatal | None:
         return None
     cause = _explain(roll, waits, waiting)
     everyone = [roll.answers.get(rank) for rank in roll.team]
-    depths = [len(each.path) if each and each.meeting == roll.own.meeting else 0 for each in everyone]
+    depths = [len(each.path) if each and each.exit_number == roll.own.exit_number else 0 for each in everyone]
     if min(depths) and not recovering:
         return Alarm(min(depths), (cause,))
     return fatal(roll, [cause], "the ranks wait for each other, and catch-up cannot reach them all")
 
 
 def _explain(roll: Roll, waits: Waits, waiting: set[int]) -> Cause:
-    blocked = [roll.answers[rank] for rank in sorted(waiting) if roll.answers[rank].state == "blocked"]
+    blocked = [roll.answers[rank] for rank in sorted(waiting) if roll.answers[rank].state is State.BLOCKED]
     first = blocked[0] if blocked else roll.answers[min(waiting)]
     absent = sorted(waits.needs(first) & waiting)
     alike = [rank for rank in waiting if whereabouts(roll.answers[rank]) == whereabouts(first)]
@@ -214,11 +215,11 @@ def _explain(roll: Roll, waits: Waits, waiting: set[int]) -> Cause:
 
 def stalled(roll: Roll, timeout: float) -> Fatal | None:
     broken = [answer for answer in roll.answers.values() if answer.broken]
-    expired = [answer for answer in broken if "timed out" in answer.broken.lower()]
+    expired = [answer for answer in broken if answer.broken and answer.broken.timed_out]
     if expired:
         reason = f"the process group's own timeout ran out on {name_ranks(answer.rank for answer in expired)}"
-    elif roll.own.broken and roll.own.still >= _BROKEN_FOR:
-        problem = f"rank {roll.caller} cannot communicate: {first_line(roll.own.broken)}"
+    elif roll.own.broken and roll.own.still >= timing.BROKEN_FOR:
+        problem = f"rank {roll.caller} cannot communicate: {first_line(roll.own.broken.text)}"
         return fatal(roll, [], problem)
     elif roll.idle >= timeout:
         reason = f"the timeout of {duration(timeout)} ran out"
@@ -231,7 +232,7 @@ def stalled(roll: Roll, timeout: float) -> Fatal | None:
 
 def missed_beat(roll: Roll, reason: str) -> Fatal:
     """The caller's watchdog has fired. The caller is to blame unless it, or another rank, is waiting for someone."""
-    someone_waits = any(answer.state in ("exit", "blocked", "queued") for answer in roll.answers.values())
+    someone_waits = any(answer.state in (State.EXIT, State.BLOCKED, State.QUEUED) for answer in roll.answers.values())
     return _lost(roll) or stall(roll, roll.late or [roll.caller] if someone_waits else [roll.caller], reason)
 
 

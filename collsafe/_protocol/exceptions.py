@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..errors import DivergenceError, Failure, NonFiniteError, RankError, RankLostError, StallError
-from .messages import Cause, Scalar, Verdict
+from .messages import Cause, Member, Scalar, Verdict
 from .report import is_diagnosis, render
 from .text import MAX_MESSAGE, MAX_TRACEBACK, clip
-from .verdict import UPDATED, common_kinds, lineage
+from .verdict import UPDATED, common_kinds, lineage, member_kinds
 
 _VERDICT = "_collsafe_verdict"
 _MAX_CHAIN = 16
 _MAX_ATTRIBUTES = 16
 _MAX_ATTRIBUTE = 500
+_MAX_MEMBERS = 32
+_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # Since Python 3.11.
 _BUILTIN_ATTRIBUTES = ("errno", "strerror", "filename", "name", "code")
 _DIAGNOSES = {lineage(kind)[0]: kind for kind in (DivergenceError, StallError, RankLostError)}
 
@@ -52,7 +55,30 @@ def causes_of(error: BaseException, rank: int, host: str) -> tuple[Cause, ...]:
     name = clip(kind.__name__, 200)
     wrapped = tuple(dict.fromkeys(each for inner in raised_from(error) for each in lineage(type(inner))))
     text = clip(text, MAX_TRACEBACK)
-    return (Cause((rank,), (host,), name, message, text, lineage(kind), _attributes(error), wrapped),)
+    return (Cause((rank,), (host,), name, message, text, lineage(kind), _attributes(error), wrapped, _members(error)),)
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    leaves, waiting = [], [error]
+    while waiting:
+        if isinstance(each := waiting.pop(), _GROUP):
+            waiting += _GROUP.exceptions.__get__(each)[::-1]
+        else:
+            leaves.append(each)
+    return leaves
+
+
+def _members(error: BaseException) -> tuple[Member, ...]:
+    """Of a group that is too large, the first of each class is kept, since that decides what ``except*`` matches."""
+    leaves = _leaves(error) if isinstance(error, _GROUP) else []
+    if len(leaves) > _MAX_MEMBERS:
+        leaves = list({type(each): each for each in leaves[::-1]}.values())[::-1][: 4 * _MAX_MEMBERS]
+    return tuple(Member(lineage(type(e)), clip(message_of(e), _MAX_ATTRIBUTE), _attributes(e)) for e in leaves)
+
+
+def asks_to_exit(error: BaseException) -> bool:
+    """Ctrl-C or ``sys.exit``. It is never a knock-on error, and nothing may cover it up."""
+    return any(isinstance(each, KeyboardInterrupt | SystemExit) for each in _leaves(error))
 
 
 def raised_from(error: BaseException) -> list[BaseException]:
@@ -132,6 +158,8 @@ def _mix(original: type[BaseException]) -> type[RankError]:
         "__eq__": object.__eq__,
         "__bool__": lambda self: True,
     }
+    if issubclass(original, _GROUP):
+        namespace["derive"] = _GROUP.derive  # A subclass's own would call a constructor that this one does not have.
     bases = (original,) if issubclass(original, RankError) else (RankError, original)
     return type(f"RankError[{original.__name__}]", bases, namespace)
 
@@ -139,12 +167,12 @@ def _mix(original: type[BaseException]) -> type[RankError]:
 _mixed: Callable[[Any], type[RankError]] = functools.lru_cache(maxsize=128)(_mix)
 
 
-def _blank(kind: type[RankError]) -> RankError:
+def _blank(kind: type[RankError], *arguments: object) -> RankError:
     """An instance made without the original's constructor, whose arguments are unknown."""
     for base in kind.__mro__:
         if base.__module__ == "builtins" and issubclass(base, BaseException):
             with contextlib.suppress(TypeError):
-                error: RankError = base.__new__(kind)
+                error: RankError = base.__new__(kind, *arguments)
                 return error
     raise TypeError(f"cannot make a {kind.__name__}")
 
@@ -152,7 +180,7 @@ def _blank(kind: type[RankError]) -> RankError:
 def raisable_kinds(verdict: Verdict) -> tuple[str, ...]:
     """Those of the failures' common classes that this rank has loaded, can subclass, and can print."""
     kinds = []
-    for name in common_kinds(verdict):
+    for name in (*common_kinds(verdict), *member_kinds(verdict)):
         original = _loaded_class(name)
         with contextlib.suppress(Exception):
             if original is not None:
@@ -161,8 +189,8 @@ def raisable_kinds(verdict: Verdict) -> tuple[str, ...]:
     return tuple(kinds)
 
 
-def _rank_error(kind: type[RankError], verdict: Verdict, text: str) -> RankError:
-    error = _blank(kind)
+def _rank_error(kind: type[RankError], verdict: Verdict, text: str, member: Member | None = None) -> RankError:
+    error = _blank(kind, text, _rebuilt_members(verdict)) if issubclass(kind, _GROUP) else _blank(kind)
     failures = [
         Failure(rank, host, cause.type_name, cause.message, cause.traceback)
         for cause in verdict.causes
@@ -171,7 +199,7 @@ def _rank_error(kind: type[RankError], verdict: Verdict, text: str) -> RankError
     failures.sort(key=lambda failure: failure.rank)
     RankError.__init__(error, text, failures, recoverable=not verdict.problem, updated=UPDATED in verdict.facts)
     if kind.__module__ != RankError.__module__:
-        for name, value in verdict.causes[0].attributes:
+        for name, value in (member or verdict.causes[0]).attributes:
             if name in _BUILTIN_ATTRIBUTES:
                 with contextlib.suppress(Exception):
                     setattr(error, name, value)
@@ -182,16 +210,24 @@ def _rank_error(kind: type[RankError], verdict: Verdict, text: str) -> RankError
     return error
 
 
+def _rebuilt_members(verdict: Verdict) -> list[RankError]:
+    """So that ``except*`` matches. Each is of the nearest class that every rank can raise."""
+    errors = []
+    for member in dict.fromkeys(each for cause in verdict.causes for each in cause.members):
+        name = next((each for each in member.lineage if each in verdict.member_kinds), "")
+        errors.append(_rank_error(_mixed(_loaded_class(name) or RankError), verdict, member.message, member))
+    return errors
+
+
 def _exit_request(verdict: Verdict, text: str) -> BaseException | None:
-    if any("builtins:KeyboardInterrupt" in cause.lineage for cause in verdict.causes):
+    raised: Sequence[Cause | Member] = [each for cause in verdict.causes for each in cause.members or (cause,)]
+    if any("builtins:KeyboardInterrupt" in each.lineage for each in raised):
         return KeyboardInterrupt(text)
-    exits = [cause for cause in verdict.causes if "builtins:SystemExit" in cause.lineage]
-    if not exits:
+    codes = [dict(each.attributes).get("code") for each in raised if "builtins:SystemExit" in each.lineage]
+    if not codes:
         return None
-    codes = [dict(cause.attributes).get("code") for cause in exits]
     # One rank's clean exit must not pass another rank's error off as success.
-    fallback = codes[0] if len(exits) == len(verdict.causes) else text
-    return SystemExit(next((code for code in codes if code), fallback))
+    return SystemExit(next((code for code in codes if code), codes[0] if len(codes) == len(raised) else text))
 
 
 def build(verdict: Verdict, *, exits: bool = True) -> BaseException:
@@ -213,12 +249,15 @@ def build(verdict: Verdict, *, exits: bool = True) -> BaseException:
 def for_rank(verdict: Verdict, original: BaseException | None) -> BaseException:
     """What one rank raises, given what it raised itself."""
     error = build(verdict)
+    if original is not None and isinstance(error, Exception) and asks_to_exit(original):
+        return original  # It came too late for the verdict, or the job had already ended.
     # Where all ranks raised the very same exit, a subclass such as Lightning's for SIGTERM can stay what it is.
     unanimous = len({(cause.lineage, dict(cause.attributes).get("code")) for cause in verdict.causes}) == 1
     if (
         original is not None
         and not isinstance(error, Exception)
         and unanimous
+        and not isinstance(original, _GROUP)
         and not (verdict.places or verdict.problem)
     ):
         return original

@@ -33,7 +33,7 @@ class Page:
     unfinished: bool = False
     """Whether any of them, shown or not, may still be running."""
     anchored: bool = True
-    """False until the team's first meeting. Till then an operation may have met one from before the ledgers began."""
+    """False until the team's first exit. Till then an operation may have met one from before the ledgers began."""
 
     def at(self, position: int) -> Op | None:
         index = position - (self.count - len(self.ops))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,44 @@ from .ops import Channel, Op
 
 Scalar = bool | int | float | str | None
 EVERYONE = (-1,)
+
+
+class Fact(NamedTuple):
+    """Something that is true of one rank's failed step."""
+
+    kind: str
+    value: str = ""
+    owner: str = ""
+    """The part of the step that it is about, where there can be several."""
+
+
+class Broken(NamedTuple):
+    """Why a rank cannot reach its peers."""
+
+    text: str
+    timed_out: bool = False
+    """The group's own timeout ran out, so a peer is late, and need not be lost."""
+
+
+class Member(NamedTuple):
+    """One of the exceptions in an exception group."""
+
+    lineage: tuple[str, ...]
+    message: str
+    attributes: tuple[tuple[str, Scalar], ...]
+
+
+class State(enum.Enum):
+    RUNNING = "running"
+    EXIT = "exit"
+    """Waiting at the end of a block."""
+    BLOCKED = "blocked"
+    """Waiting for an operation."""
+    QUEUED = "queued"
+    """Its device waits for an operation, and its host may or may not."""
+    SYNCING = "syncing"
+    """Its host waits for the device, but for no known operation."""
+    LEFT = "left"
 
 
 @dataclass(frozen=True)
@@ -26,6 +65,7 @@ class Cause:
     attributes: tuple[tuple[str, Scalar], ...] = ()
     wrapped: tuple[str, ...] = ()
     """The same as ``lineage`` for the exceptions that it was raised from."""
+    members: tuple[Member, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.ranks or len(self.ranks) != len(self.hosts):
@@ -42,10 +82,12 @@ class Verdict:
     """Where the other ranks were."""
     problem: str = ""
     """Why the job cannot go on. Empty if it can."""
-    facts: tuple[str, ...] = ()
+    facts: tuple[Fact, ...] = ()
     """How far the step had come on any rank."""
     kind: str = ""
     """The exception class to mix in, from the causes' lineage."""
+    member_kinds: tuple[str, ...] = ()
+    """The classes of a group's members that every rank can raise."""
 
 
 # Reports
@@ -77,14 +119,14 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class Account:
+class FailureReport:
     """What happened on one rank, told once it is at the failed block's exit and has caught up."""
 
     rank: int
     causes: tuple[Cause, ...] = ()
     place: str = ""
     problem: str = ""
-    facts: tuple[str, ...] = ()
+    facts: tuple[Fact, ...] = ()
     waits: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """The groups on which its other threads wait, with their ranks."""
     served: tuple[str, ...] = ()
@@ -100,7 +142,7 @@ class Print(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Consent:
+class RecoveryAck:
     """Which of the verdict's exception classes a rank can raise, and whether it could discard its step."""
 
     kinds: tuple[str, ...] = ()
@@ -124,11 +166,8 @@ class Answer:
     call: int
     rank: int
     host: str
-    state: str
-    """``running``, ``exit`` (waiting at a block's), ``blocked`` (on an operation) or ``left``. With an accelerator also
-    ``queued`` (its device waits for an operation, and its host may or may not) and ``syncing`` (its host waits for the
-    device, but for no known operation)."""
-    meeting: int = 0
+    state: State
+    exit_number: int = 0
     path: tuple[str, ...] = ()
     team: str = ""
     needs: tuple[int, ...] = ()
@@ -149,8 +188,7 @@ class Answer:
     stack: str = ""
     handling: str = ""
     causes: tuple[Cause, ...] = ()
-    broken: str = ""
-    """The transport error that it got."""
+    broken: Broken | None = None
     gone: tuple[int, ...] = ()
     """Ranks on its machine whose process no longer exists."""
     on_device: bool = False
@@ -177,7 +215,7 @@ class Alarm:
 
 @dataclass(frozen=True)
 class Audit:
-    """All ranks voted, but their ledgers differ."""
+    """The vote has not decided, although nobody raised: ledgers differ, or a ballot may have been lost."""
 
 
 @dataclass(frozen=True)
@@ -234,6 +272,7 @@ class Draft:
 class Final:
     kind: str
     problem: str
+    member_kinds: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -268,6 +307,6 @@ Body = Alarm | Audit | Passed | Plan | Release | Draft | Final | Fatal | RollCal
 
 @dataclass(frozen=True)
 class Event:
-    meeting: int
+    exit_number: int
     """The number of block exits that the team had decided before."""
     body: Body

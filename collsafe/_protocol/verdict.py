@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..errors import RankError
-from .messages import Account, Cause, Consent, Final, Verdict
+from .messages import Cause, Fact, FailureReport, Final, RecoveryAck, Verdict
 from .text import MAX_MESSAGE, MAX_TRACEBACK, clip, first_line
 
-UPDATED = "updated"
-"""The fact that the step's update has finished."""
-DESERTED = "deserted="
-"""With a group's name: a thread waits there, and one of the group's ranks has no thread for it."""
+UPDATED = Fact("updated")
+"""The step's update has finished."""
+DESERTED = "deserted"
+"""A kind of fact, with a group's name: a thread waits there, and one of the group's ranks has no thread for it."""
 ANY_GROUP = "*"
 
 _MAX_TRACEBACKS = 24
@@ -45,11 +45,13 @@ def fold(causes: Iterable[Cause]) -> tuple[Cause, ...]:
     """One entry for each distinct failure, in a size that has a bound however many ranks failed."""
     folded: dict[tuple[object, ...], tuple[Cause, dict[int, str]]] = {}
     for cause in causes:
-        key: tuple[object, ...] = (cause.lineage, cause.wrapped, cause.message, cause.traceback)
+        key: tuple[object, ...] = (cause.lineage, cause.wrapped, cause.message, cause.traceback, cause.members)
         if key not in folded and len(folded) >= _MAX_TRACEBACKS:
             message = first_line(cause.message, 200) if len(folded) < _MAX_CAUSES else "[message cut]"
-            cause = dataclasses.replace(cause, message=message, traceback="[cut: too many different failures]")
-            key = (cause.lineage, cause.wrapped, cause.message, cause.traceback)
+            members = tuple(dict.fromkeys(each._replace(message="", attributes=()) for each in cause.members))
+            cut = "[cut: too many different failures]"
+            cause = dataclasses.replace(cause, message=message, traceback=cut, members=members)
+            key = (cause.lineage, cause.wrapped, message, cut, members)
         folded.setdefault(key, (cause, {}))[1].update(zip(cause.ranks, cause.hosts, strict=True))
     return tuple(
         dataclasses.replace(cause, ranks=tuple(sorted(hosts)), hosts=tuple(hosts[rank] for rank in sorted(hosts)))
@@ -65,23 +67,23 @@ def fold_places(places: Mapping[int, str]) -> tuple[tuple[str, tuple[int, ...]],
     return tuple((place, tuple(ranks)) for place, ranks in by_place.items())
 
 
-def draft(block: str, accounts: Sequence[Account], found: Iterable[Cause] = (), problem: str = "") -> Verdict:
+def draft(block: str, reports: Sequence[FailureReport], found: Iterable[Cause] = (), problem: str = "") -> Verdict:
     """``found`` are diagnoses, and ``problem`` is what the plan had against going on."""
-    causes = fold([*(cause for account in accounts for cause in account.causes), *found])
-    raised = {rank for account in accounts for cause in account.causes for rank in cause.ranks}
-    problems = (f"on rank {account.rank}, {account.problem}" for account in accounts if account.problem)
-    served = {account.rank: {*account.served} for account in accounts}
+    causes = fold([*(cause for report in reports for cause in report.causes), *found])
+    raised = {rank for report in reports for cause in report.causes for rank in cause.ranks}
+    problems = (f"on rank {report.rank}, {report.problem}" for report in reports if report.problem)
+    served = {report.rank: {*report.served} for report in reports}
     deserted = {
-        DESERTED + group
-        for group, ranks in {each for account in accounts for each in account.waits}
+        Fact(DESERTED, group)
+        for group, ranks in {each for report in reports for each in report.waits}
         if any(served[rank].isdisjoint((group, ANY_GROUP)) for rank in ranks if rank in served)
     }
     return Verdict(
         causes,
         block,
-        fold_places({account.rank: account.place for account in accounts if account.rank not in raised}),
+        fold_places({report.rank: report.place for report in reports if report.rank not in raised}),
         problem or next(problems, ""),
-        tuple(sorted({fact for account in accounts for fact in account.facts} | deserted)),
+        tuple(sorted({fact for report in reports for fact in report.facts} | deserted)),
     )
 
 
@@ -92,16 +94,21 @@ def common_kinds(verdict: Verdict) -> tuple[str, ...]:
     return tuple(name for name in verdict.causes[0].lineage if all(name in c.lineage for c in verdict.causes))
 
 
-def finalize(verdict: Verdict, consents: Sequence[Consent]) -> Final:
+def member_kinds(verdict: Verdict) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for cause in verdict.causes for each in cause.members for name in each.lineage))
+
+
+def finalize(verdict: Verdict, acks: Sequence[RecoveryAck]) -> Final:
     """Choose the nearest class that every rank can raise."""
-    kinds = (name for name in common_kinds(verdict) if all(name in consent.kinds for consent in consents))
-    problems = (consent.problem for consent in consents if consent.problem)
-    return Final(next(kinds, ""), verdict.problem or next(problems, "") or _apart(consents))
+    kinds = (name for name in common_kinds(verdict) if all(name in ack.kinds for ack in acks))
+    problems = (ack.problem for ack in acks if ack.problem)
+    of_members = tuple(name for name in member_kinds(verdict) if all(name in ack.kinds for ack in acks))
+    return Final(next(kinds, ""), verdict.problem or next(problems, "") or _apart(acks), of_members)
 
 
-def _apart(consents: Sequence[Consent]) -> str:
+def _apart(acks: Sequence[RecoveryAck]) -> str:
     values: dict[str, int] = {}
-    for key, name, value in (each for consent in consents for each in consent.prints):
+    for key, name, value in (each for ack in acks for each in ack.prints):
         if values.setdefault(key, value) != value:
             return (
                 f"{name} must be equal on its ranks, and is not. If the block wrote to it, as through .data, use an "
@@ -112,4 +119,4 @@ def _apart(consents: Sequence[Consent]) -> str:
 
 
 def completed(verdict: Verdict, final: Final) -> Verdict:
-    return dataclasses.replace(verdict, kind=final.kind, problem=final.problem)
+    return dataclasses.replace(verdict, kind=final.kind, problem=final.problem, member_kinds=final.member_kinds)

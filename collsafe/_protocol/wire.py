@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import itertools
 import json
@@ -81,7 +82,9 @@ def encode_with_pages(message: Any, limit: int = MAX_BYTES) -> bytes:
     return encode(message)
 
 
-def _tagged(value: Any) -> dict[str, list[object]]:
+def _tagged(value: Any) -> object:
+    if isinstance(value, enum.Enum):
+        return value.value
     return {type(value).__name__: [getattr(value, field.name) for field in dataclasses.fields(value)]}
 
 
@@ -107,6 +110,8 @@ def _reader(kind: Any) -> _Reader:
         return lambda value: float(value) if type(value) is int else _expect(float, value)
     if kind in (str, int, bool, types.NoneType):
         return functools.partial(_expect, kind)
+    if issubclass(kind, enum.Enum):
+        return lambda value: kind(_expect(str, value))
     columns = [_reader(column) for column in typing.get_type_hints(kind).values()]
     if dataclasses.is_dataclass(kind):
         return functools.partial(_record, kind, columns)

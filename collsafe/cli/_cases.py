@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._backends.transport import transport_error
 from .._imports import after_import
+from .._runtime.link_errors import link_error
 from ..testing import _faults
 from ..testing._launch import server_for
 from ..testing._outcomes import FaultNotFired, Outcome, Outcomes
@@ -34,7 +34,7 @@ class Case:
 def _keep_groups_alive() -> None:
     import torch.distributed as dist
 
-    from .._backends.c10d import internals
+    from .._torch import internals
     from ..testing._rank import kept_alive
 
     def wrap(initialise: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,4 +130,4 @@ def _judge(outcomes: Outcomes) -> str:
 
 
 def _knows_the_cause(outcome: Outcome) -> bool:
-    return outcome.status == "raised" and not transport_error(outcome.error)
+    return outcome.status == "raised" and not link_error(outcome.error)

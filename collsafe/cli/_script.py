@@ -28,11 +28,12 @@ def command_of(arguments: argparse.Namespace) -> list[str]:
     return command
 
 
-def seconds(text: str) -> float:
+def duration(text: str) -> float | None:
+    """An empty one, as from a variable that is not set, means the default."""
     try:
-        return _settings.seconds(float(text))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, not {text!r}") from None
+        return _settings.duration(text, "it") if text.strip() else None
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def run_as_main(command: Sequence[str]) -> None:

@@ -39,8 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument(
         "--timeout",
-        type=_script.seconds,
-        metavar="SECONDS",
+        type=_script.duration,
+        metavar="DURATION",
         help="how long after a fault a rank counts as hung (default: 3 plus twice the healthy run)",
     )
     _script.add_arguments(parser)

@@ -6,8 +6,8 @@ import argparse
 import os
 import sys
 
-from .. import _hooks, _settings
-from .._imports import after_import
+from .. import _settings, _trace
+from .._imports import after_import, load
 from . import _script
 
 
@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--timeout",
-        type=_script.seconds,
-        metavar="SECONDS",
+        type=_script.duration,
+        metavar="DURATION",
         help="how long ranks may wait without progress (default: COLLSAFE_TIMEOUT, else 1800)",
     )
     _script.add_arguments(parser)
@@ -29,26 +29,23 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.timeout:
         os.environ["COLLSAFE_TIMEOUT"] = str(arguments.timeout)
     try:
-        timeout = _settings.default_timeout()
-        _hooks.arm_from_environment()
+        settings = _settings.read()
+        _trace.first_use()
     except ValueError as error:
         arguments.parser.error(str(error))
     watching, on_mpi = [], []
 
     def watch() -> None:
-        from .._backends.c10d import program
-
-        program.watch(timeout)
-        watching.append(program)
+        watching.append(load("_backends.c10d"))
+        watching[0].watch(settings.timeout)
 
     def watch_mpi() -> None:
-        from .._backends.mpi import program
+        if load("_backends.mpi.team").watch(settings.timeout):
+            on_mpi.append(load("_backends.mpi.process"))
 
-        if program.watch(timeout):
-            on_mpi.append(program)
-
-    after_import("torch", watch)
-    after_import("mpi4py.MPI", watch_mpi)
+    if not settings.disable:
+        after_import("torch", watch)
+        after_import("mpi4py.MPI", watch_mpi)
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]  # It was for finding collsafe. The script gets its own.
     try:

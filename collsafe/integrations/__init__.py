@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import importlib
+import functools
 import sys
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Literal, TypeVar
 
+from .. import _settings
+from .._backends.choice import is_communicator
+from .._imports import load
 from .._skips import Kinds
-from .._targets import is_communicator
 from ._options import Options
+from ._wrapping import guard_copies
 
 _T = TypeVar("_T")
 _KINDS = (
-    ("deepspeed", "DeepSpeedEngine", "_deepspeed"),
-    ("transformers.trainer", "Trainer", "_transformers"),
-    ("lightning.pytorch", "Trainer", "_lightning"),
-    ("pytorch_lightning", "Trainer", "_lightning"),
+    ("deepspeed", "DeepSpeedEngine", "integrations._deepspeed"),
+    ("transformers.trainer", "Trainer", "integrations._transformers"),
+    ("lightning.pytorch", "Trainer", "integrations._lightning"),
+    ("pytorch_lightning", "Trainer", "integrations._lightning"),
 )
 
 
@@ -52,11 +55,17 @@ def guard(
         given = (name, timeout, strict, skip, max_skips, nonfinite, locate, options.ignore)
         if given != tuple((guard.__kwdefaults__ or {}).values()):
             raise TypeError("guard takes no options for a communicator. Give them to the block: agreed(comm, ...)")
-        guarded: _T = importlib.import_module(".._backends.mpi.guarded", __package__).guard(obj)
+        guarded: _T = obj if _settings.read().disable else load("_backends.mpi.guarded").guard(obj)
         return guarded
+    return _guard_framework(obj, options)
+
+
+def _guard_framework(obj: _T, options: Options) -> _T:
     for module, kind, integration in _KINDS:
         if isinstance(obj, getattr(sys.modules.get(module), kind, ())):
-            importlib.import_module(f"{__name__}.{integration}").guard(obj, options)
+            if not _settings.read().disable:
+                load(integration).guard(obj, options)
+                guard_copies(obj, functools.partial(_guard_framework, options=options))
             return obj
     raise TypeError(
         "guard takes a DeepSpeedEngine, a transformers.Trainer, a Lightning Trainer or an mpi4py communicator, "

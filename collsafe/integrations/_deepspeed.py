@@ -10,16 +10,17 @@ import deepspeed
 import torch
 
 from .._settings import log
-from .._targets.deepspeed import is_pipeline
-from .._targets.step import Part
+from .._step.deepspeed import is_pipeline
+from .._step.part import Part
 from ._health import METRIC, Health
-from ._options import Options, require, wrap
+from ._options import Options, require
+from ._wrapping import attach, wrap
 
 
 def guard(engine: Any, options: Options) -> None:
     if not hasattr(engine, "_collsafe"):
         require(engine, ["_take_model_step", "micro_steps"], "deepspeed", deepspeed.__version__, "0.20")
-        engine._collsafe = _Guard(engine, options)
+        attach(engine, "_collsafe", _Guard(engine, options))
     engine._collsafe.options = engine._collsafe.health.options = options
 
 
@@ -55,7 +56,7 @@ class _Guard:
             if engine.module.training and engine.is_last_stage():
                 self.health.check_loss(engine.loss, self._is_scaled)
 
-        self._engine._INSTRUCTION_MAP = {**self._engine._INSTRUCTION_MAP, instruction: forward}
+        attach(self._engine, "_INSTRUCTION_MAP", {**self._engine._INSTRUCTION_MAP, instruction: forward})
 
     def _train_batch(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         engine, health, skipped = self._engine, self.health, self._engine.skipped_steps

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from .. import finite
-from .._targets import fsdp
+from .._step import fsdp
 
 _IGNORE_INDEX = -100
 NO_LABELS = (

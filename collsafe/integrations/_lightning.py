@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ._health import Health
-from ._options import Options, require, wrap
+from ._options import Options, require
+from ._wrapping import attach, wrapped
 
 
 def guard(trainer: Any, options: Options) -> None:
@@ -20,8 +21,8 @@ def guard(trainer: Any, options: Options) -> None:
         require(
             trainer.fit_loop.epoch_loop, ["automatic_optimization", "manual_optimization"], "lightning", version, "2"
         )
-        # An object and not a closure, since ddp_spawn pickles the trainer.
-        trainer._collsafe = trainer._run_stage = _Guard(trainer)
+        attach(trainer, "_collsafe", _Guard(trainer))
+        attach(trainer, "_run_stage", trainer._collsafe)
     trainer._collsafe.options = options
 
 
@@ -42,22 +43,16 @@ class _Guard:
     def __call__(self) -> Any:
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
         health = Health(self.options)
-        wrapped: list[tuple[object, str, Callable[..., Any]]] = [
+        methods: list[tuple[object, str, Callable[..., Any]]] = [
             (loop.automatic_optimization, "run", functools.partial(self._batch, health)),
             (loop.manual_optimization, "run", functools.partial(self._batch, health)),
             (loop, "update_lr_schedulers", self._schedule),
             (trainer.strategy, "backward", functools.partial(self._backward, health)),
             (trainer._logger_connector, "update_train_step_metrics", functools.partial(self._log, health)),
         ]
-        for owner, name, around in wrapped:
-            wrap(owner, name, around)
         self._skipped = self._rest_of_window = False
-        try:
-            with self.options.run(self._target(), str(trainer.state.fn.value)):
-                return type(trainer)._run_stage(trainer)
-        finally:
-            for owner, name, _ in wrapped:
-                delattr(owner, name)
+        with wrapped(methods), self.options.run(self._target(), str(trainer.state.fn.value)):
+            return type(trainer)._run_stage(trainer)
 
     @property
     def _engine(self) -> Any:

@@ -1,16 +1,16 @@
-"""What the integrations share: their options, and wrapping an object's methods."""
+"""The options of ``guard``, and the blocks that they make."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from .._skips import Kinds, Skips
-from .._targets import ignored
-from .._targets.step import Inspection, Part
+from .._step import ignored
+from .._step.part import Part
+from .._step.state import Inspection
 from ..blocks import agree_raise, agreed
 
 
@@ -59,14 +59,3 @@ def require(obj: object, names: Iterable[str], package: str, version: str, teste
                 f"collsafe cannot guard {package} {version}: its {type(obj).__name__} has no {name}. "
                 f"Use {package} {tested}, or write the loop with collsafe.agreed."
             )
-
-
-def wrap(obj: object, name: str, around: Callable[..., Any]) -> None:
-    """Have ``around(plain, *args, **kwargs)`` stand for one object's method. A subclass's override ends up inside."""
-    plain = getattr(obj, name)
-
-    @functools.wraps(plain)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(plain, *args, **kwargs)
-
-    setattr(obj, name, wrapper)

@@ -11,7 +11,8 @@ import torch
 import transformers
 
 from ._health import Health
-from ._options import Options, require, wrap
+from ._options import Options, require
+from ._wrapping import attach, wrap, wrapped
 
 _NEEDED = (
     *("_inner_training_loop", "_maybe_log_save_evaluate", "_save_checkpoint", "training_step", "get_batch_samples"),
@@ -22,7 +23,7 @@ _NEEDED = (
 def guard(trainer: Any, options: Options) -> None:
     if not hasattr(trainer, "_collsafe"):
         require(trainer, _NEEDED, "transformers", transformers.__version__, "5")
-        trainer._collsafe = _Guard(trainer, options)
+        attach(trainer, "_collsafe", _Guard(trainer, options))
     trainer._collsafe.configure(options)
 
 
@@ -42,7 +43,6 @@ class _Guard:
         """The global steps that were skipped in this run."""
         self._first_step: int | None = None
         self._logged_at = 0
-        self._clips: object = None
         wrap(trainer, "_inner_training_loop", self._train)
         wrap(trainer, "get_batch_samples", self._begin_window)
         wrap(trainer, "training_step", self._training_step)
@@ -64,13 +64,10 @@ class _Guard:
 
     def _train(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         accelerator = self._trainer.accelerator
-        if self._clips is not accelerator:
-            self._clips = accelerator
-            wrap(accelerator, "clip_grad_norm_", self._clip)
-            wrap(accelerator, "backward", self._backward)
+        methods = [(accelerator, "clip_grad_norm_", self._clip), (accelerator, "backward", self._backward)]
         self._skipped, self._first_step, self._in_window, self._health = [], None, False, Health(self.options)
         try:
-            with self.options.run(accelerator, "training", self._health.before_update):
+            with wrapped(methods), self.options.run(accelerator, "training", self._health.before_update):
                 output = plain(*args, **kwargs)
         finally:
             self._stop_skipping()

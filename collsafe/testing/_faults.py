@@ -13,13 +13,19 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ..finite import is_tensor
 from . import _names
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _FOREVER = 1e6
+
+
+class Visit(Protocol):
+    """Called by a site. Returns ``value``, or what a fault has put in its place."""
+
+    def __call__(self, name: str, value: Any = None, step: int | None = None) -> Any: ...
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, overload
 
-from .. import _hooks, _settings
-from . import _faults, _names, _specs
+from .. import _settings, _trace
+from . import _faults, _names, _sites, _specs
 from ._faults import Fault, NothingToSpoil, Shot
 from ._specs import Spec
 
@@ -29,7 +29,7 @@ def site(name: str, value: Any = None) -> Any:
 
     Returns ``value``, unless a fault such as ``nan`` replaces it: ``loss = site("loss", loss)``.
     """
-    _hooks.arm_from_environment()
+    _trace.first_use()
     return value if _current is None else _current.visit(f"site:{_names.fold(name)}", value)
 
 
@@ -69,8 +69,6 @@ def arm(armed: Sequence[tuple[Spec, Fault | None]], tell: Tell, survey: bool = F
     global _current
     injector = Injector(armed, tell)
     if armed or survey:
-        from . import _sites
-
         _current = injector
         _sites.install(injector.visit, None if survey else {spec.site.partition(":")[0] for spec, _ in armed})
     return injector

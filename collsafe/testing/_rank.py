@@ -232,9 +232,9 @@ def _describe(error: BaseException) -> tuple[bytes | None, str, str, tuple[str, 
 def _leave_collsafe(error: BaseException | None) -> None:
     """Peers in a block learn what they would from an exit, while the sockets stay open, as they would on NCCL."""
     _flush()
-    if c10d := sys.modules.get("collsafe._backends.c10d.session"):
+    if c10d := sys.modules.get("collsafe._backends.c10d"):
         c10d.close_current()
-    if mpi := sys.modules.get("collsafe._backends.mpi.session"):
+    if mpi := sys.modules.get("collsafe._backends.mpi.process"):
         mpi.depart(error)
 
 

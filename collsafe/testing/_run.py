@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from .._backends import frames
+from .._runtime import frames
 from . import _faults, _injector
 from ._mpiexec import MpiExec
 from ._outcomes import FaultNotFired, Outcome, Outcomes, parse_dump

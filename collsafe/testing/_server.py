@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 
 _PRELOAD = (
     *("torch", "torch.distributed.fsdp", "torch._dynamo", "torch.distributed.optim"),
-    *("collsafe._backends.c10d.session", "collsafe.testing._rank", "collsafe.testing._torch_sites"),
+    *("collsafe._backends.c10d", "collsafe.testing._rank", "collsafe.testing._torch_sites"),
 )
 _PRELOAD_IF_USED = ("pytest", "accelerate")
 _START_WAIT = 300.0

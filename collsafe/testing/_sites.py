@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Collection
-from typing import Any, Protocol
 
-from .. import _hooks
-from .._imports import after_import
+from .. import _trace
+from .._imports import after_import, load
 from . import _names
-
-
-class Visit(Protocol):
-    def __call__(self, name: str, value: Any = None, step: int | None = None) -> Any: ...
+from ._faults import Visit
 
 
 def install(visit: Visit, kinds: Collection[str] | None) -> None:
@@ -21,13 +16,14 @@ def install(visit: Visit, kinds: Collection[str] | None) -> None:
     def wanted(*names: str) -> bool:
         return kinds is None or any(name in kinds for name in names)
 
-    def listen(edge: str, name: str) -> None:
-        if name:
-            visit(f"{edge}:{_names.fold(name)}")
-        visit(edge)
+    def listen(event: object) -> None:
+        if isinstance(event, _trace.Edge):
+            if event.name:
+                visit(f"{event.side}:{_names.fold(event.name)}")
+            visit(event.side)
 
     if wanted("enter", "exit"):
-        _hooks.listeners.append(listen)
-    after_import("torch", lambda: importlib.import_module("._torch_sites", __package__).install(visit, wanted))
+        _trace.listeners.append(listen)
+    after_import("torch", lambda: load("testing._torch_sites").install(visit, wanted))
     if wanted("before_collective", "after_collective"):
-        after_import("mpi4py.MPI", lambda: importlib.import_module("._mpi_sites", __package__).install(visit))
+        after_import("mpi4py.MPI", lambda: load("testing._mpi_sites").install(visit))

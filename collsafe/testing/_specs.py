@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from .. import _settings
 from . import _names
 
 SITES = {
@@ -118,9 +119,9 @@ def _seconds(text: str, value: str | None) -> float | None:
     if value is None:
         return None
     try:
-        seconds = float(value)
+        seconds = _settings.duration(value, "seconds")
     except ValueError:
         seconds = math.nan
-    if not 0 < seconds <= 1e6:
+    if not seconds <= 1e6:
         raise ValueError(f"In {text!r}, seconds must be a number above 0 and at most 1e6, not {value!r}.")
     return seconds

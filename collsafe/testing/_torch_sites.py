@@ -15,12 +15,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils._pytree import tree_leaves
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from .._backends import frames
-from .._backends.c10d import internals, standins, tap
-from .._backends.c10d.calls import Request
-from .._protocol.ops import NOBODY
+from .. import _trace
+from .._runtime import frames
+from .._torch import internals, tap
 from . import _names
-from ._sites import Visit
+from ._faults import Visit
 
 _WRAPPERS = re.compile(
     r"^(module(\.|$))+|_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module|forward_module)(\.|$)"
@@ -112,26 +111,20 @@ class _Collectives:
         self._step = self._count = 0
         register_optimizer_step_post_hook(self._stepped)
         tap.install()
-        tap.spy = self._around
+        _trace.listeners.append(self._listen)
 
     def _stepped(self, optimizer: object, args: object, kwargs: object) -> None:
         self._step, self._count = self._step + 1, 0
 
-    def _around(self, request: Request, issue: Callable[[], Any]) -> Any:
-        if any(frames.module_of(frame) == standins.__name__ for frame in frames.walk(sys._getframe())):
-            return issue()
-        number, step = self._count, self._step
-        self._count += 1
-        inputs, written = list(request.inputs), list(request.written)
-        _write_back(inputs, self._visit(f"before_collective:{number}", inputs, step))
-        result = issue()
-        after = self._visit(f"after_collective:{number}", written, step)
-        if after is not written:
-            work = tap.work_in(result)
-            if work is not None and request.peer == NOBODY:
-                work.wait()  # Or the result would land on top of the fault's values.
-            _write_back(written, after)
-        return result
+    def _listen(self, event: object) -> None:
+        if not isinstance(event, _trace.Collective) or event.is_collsafes:
+            return
+        self._count += not event.is_issued
+        site, tensors = f"{'after' if event.is_issued else 'before'}_collective:{self._count - 1}", list(event.tensors)
+        if (replaced := self._visit(site, tensors, self._step)) is not tensors:
+            if event.work is not None:
+                event.work.wait()  # Or the result would land on top of the fault's values.
+            _write_back(tensors, replaced)
 
 
 def install(visit: Visit, wanted: Callable[..., bool]) -> None:

@@ -117,7 +117,7 @@ def test_a_stand_in_reduces_as_its_peers_do(wire):
 
 @on_ranks("sim", ranks=2)
 def test_a_group_with_registered_memory_gets_no_stand_in(wire):
-    from collsafe._backends.c10d import internals, tap
+    from collsafe._torch import internals, tap
 
     still_works(wire)
     tap._registrar(lambda backend, pool: None)(internals.backend_of(dist.group.WORLD, "sim"), None)

@@ -17,6 +17,7 @@ import collsafe
 from collsafe import DivergenceError, RankError, agree_raise
 from collsafe.testing import _mpiexec, launch
 
+from ..tracing import Trace, Waiting
 from .test_contract import fail_if
 from .wires import BACKENDS, fails, on_ranks, still_works, until
 
@@ -106,14 +107,16 @@ def test_it_is_a_real_communicator_and_what_is_made_from_it_stays_guarded(wire):
 
 @on_mpi
 def test_freed_communicators_give_their_duplicates_back(wire):
-    from collsafe._backends.mpi import session
+    from collsafe._backends.mpi.control_comm import ControlComm
 
+    freed, plain = [], ControlComm.free
+    ControlComm.free = lambda self: freed.append(plain(self))
     for _ in range(50):
         made = wire.target.Dup()
         with agree_raise(made):
             made.barrier()
         made.Free()
-    until(lambda: len(session.current().lines) == 1)
+    until(lambda: len(freed) == 50)
 
 
 @on_mpi
@@ -223,12 +226,18 @@ def test_peers_that_keep_talking_unguarded_are_not_aborted(wire):
 
 @on_mpi
 def test_a_signal_during_a_vote_does_not_split_the_ranks(wire):
-    from collsafe._backends.mpi import session
+    trace, handled = Trace(), []
+
+    def on_ctrl_c(*_):
+        handled.append(True)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, on_ctrl_c)
 
     def interrupt_the_wait():
-        until(lambda: session.current().strand.wait)
+        until(lambda: trace.of(Waiting))
         signal.raise_signal(signal.SIGINT)
-        until(lambda: session.current().strand.deferred)
+        until(lambda: handled)
         wire.target.send(None, 1)
 
     with pytest.raises(KeyboardInterrupt), agree_raise():

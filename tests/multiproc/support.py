@@ -14,6 +14,7 @@ from torch import nn
 
 from ..contract.wires import device, until
 from ..contract.wires import fails as fails
+from ..tracing import Recorded, listen
 
 
 def check_groups(*groups):
@@ -51,12 +52,6 @@ def start_anew():
     dist.init_process_group(backend, store=own, rank=rank, world_size=size)
 
 
-def session():
-    from collsafe._backends.c10d import session
-
-    return session._current
-
-
 def issued(ranks, count=1, name="issued"):
     """Returns once each of ``ranks`` has called ``announce_issues(count)`` and issued that many operations."""
     for rank in ranks:
@@ -65,13 +60,14 @@ def issued(ranks, count=1, name="issued"):
 
 def announce_issues(name="issued"):
     """Tell peers of each operation that this rank issues from now on, so that a failure can wait for it."""
-    team, own_store, numbers = session().teams[0], store().clone(), itertools.count(1)
+    own_store, numbers = store().clone(), itertools.count(1)
+    announce_issues.stop()
+    announce_issues.stop = listen(
+        Recorded, lambda _: own_store.set(f"test/{name}/{dist.get_rank()}/{next(numbers)}", "1")
+    )
 
-    def record(flight):
-        type(team).record(team, flight)
-        own_store.set(f"test/{name}/{dist.get_rank()}/{next(numbers)}", "1")
 
-    team.record = record
+announce_issues.stop = lambda: None
 
 
 def others(rank):

@@ -15,11 +15,11 @@ import torch.distributed as dist
 from torch import nn
 
 import collsafe
-from collsafe._backends.c10d import standins, tap
 
+from ..tracing import at_collectives
 from .support import batch, ddp, device, fsdp, make_model
 
-FULL = bool(os.environ.get("COLLSAFE_FULL_SWEEP"))
+FULL = bool(os.environ.get("COLLSAFE_TEST_FULL_SWEEP"))
 BATCHES = range(7)
 
 
@@ -224,7 +224,7 @@ class Case:
 
 def _in_update():
     frame = sys._getframe()
-    while frame and frame.f_code.co_name != "_take_model_step" and frame.f_globals["__name__"] != standins.__name__:
+    while frame and frame.f_code.co_name != "_take_model_step":
         frame = frame.f_back
     return frame is not None
 
@@ -234,20 +234,13 @@ def boundaries(visit):
     """Calls ``visit`` with the number of each boundary, up to the update."""
     numbers = itertools.count()
 
-    def spy(request, issue):
-        if _in_update():
-            return issue()
-        visit(next(numbers))
-        result = issue()
-        visit(next(numbers))
-        return result
+    def at_boundary(collective):
+        if not _in_update():
+            visit(next(numbers))
 
-    tap.spy = spy
-    try:
+    with at_collectives(at_boundary, at_boundary):
         visit(next(numbers))
         yield
-    finally:
-        tap.spy = None
 
 
 def train(make, scope, batches, case=None):

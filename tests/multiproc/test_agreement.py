@@ -10,6 +10,7 @@ import torch.distributed as dist
 import collsafe
 from collsafe.testing import launch
 
+from ..tracing import Trace, Waiting
 from .support import (
     announce_issues,
     await_peer,
@@ -20,7 +21,6 @@ from .support import (
     fsdp,
     issued,
     others,
-    session,
     signal_peers,
     until,
 )
@@ -191,11 +191,13 @@ def test_a_clean_exit_does_not_hide_an_error(rank):
 
 @pytest.mark.ranks(2)
 def test_ctrl_c_while_waiting_at_the_exit(rank):
+    collsafe.any_rank(False)
+    trace = Trace()
+
     def interrupt():
-        (team,) = session().teams
-        until(lambda: team.strand.parked_at and team.keys)
+        until(lambda: trace.of(Waiting))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        until(lambda: team.member.meeting.level)
+        until(lambda: trace.reached("ALARMED"))
         signal_peers("interrupted")
 
     with pytest.raises(KeyboardInterrupt, match="rank 0"), collsafe.agree_raise():
@@ -252,10 +254,13 @@ def test_a_signal_handlers_exception_at_the_exit_is_agreed_too(rank):
     def on_alarm(*args):
         raise TimeoutError("alarm")
 
+    collsafe.any_rank(False)
+    trace = Trace()
+
     def interrupt():
-        until(lambda: session().teams[0].strand.parked_at and session().teams[0].keys)
+        until(lambda: trace.of(Waiting))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-        until(lambda: session().teams[0].member.meeting.level)
+        until(lambda: trace.reached("ALARMED"))
         signal_peers("interrupted")
 
     signal.signal(signal.SIGUSR1, on_alarm)

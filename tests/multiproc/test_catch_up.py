@@ -230,7 +230,7 @@ def test_an_operation_that_torch_refuses_is_not_counted(rank):
 
 @pytest.mark.ranks(2)
 def test_an_operation_with_no_stand_in(rank, monkeypatch):
-    from collsafe._backends.c10d import calls
+    from collsafe._torch import calls
 
     monkeypatch.setattr(calls, "KNOWN", calls.KNOWN - {"reduce_"})
     with fails(collsafe.RankError, ranks=[1], recoverable=False) as caught, collsafe.agree_raise():
@@ -248,7 +248,7 @@ def test_an_operation_with_no_stand_in(rank, monkeypatch):
 
 @pytest.mark.ranks(2)
 def test_no_memory_for_a_stand_in(rank, monkeypatch):
-    from collsafe._backends.c10d import standins
+    from collsafe._torch import standins
 
     def no_memory(*args):
         raise torch.OutOfMemoryError("still out of memory")

@@ -14,22 +14,17 @@ import torch
 import torch.distributed as dist
 
 from collsafe import RankError, agree_raise
-from collsafe._backends import base, statements
-from collsafe._backends.c10d import (
-    calls,
-    devices,
-    internals,
-    monitor,
-    queueing,
-    standins,
-    store,
-    strand,
-    survey,
-    tcpstore,
-)
+from collsafe._protocol.messages import Audit, Event
 from collsafe._protocol.ops import Call
+from collsafe._runtime import block, statements, thread_state
+from collsafe._store import client, tcpstore
+from collsafe._store.event_log import EventLog
+from collsafe._store.keys import Keys
+from collsafe._store.sockets import SocketWaker
+from collsafe._torch import calls, devices, internals, queueing, standins, survey
 
-from .support import check_groups, fails, noise, run_bare, session, write_script
+from ..tracing import Trace
+from .support import check_groups, fails, noise, run_bare, write_script
 
 
 @pytest.mark.ranks(2)
@@ -44,16 +39,17 @@ def test_a_poisoned_context_is_unrecoverable(rank, text, recoverable):
 
 @pytest.mark.ranks(2)
 def test_the_alarm_is_out_before_anything_touches_the_device(rank, monkeypatch):
+    trace = Trace()
     touched = []
 
     def touching(plain):
-        return lambda *args: touched.append(session().teams[0].member.meeting.level) or plain(*args)
+        return lambda *args: touched.append(trace.reached("ALARMED")) or plain(*args)
 
-    monkeypatch.setattr(strand, "free_frames", touching(base.free_frames))
+    monkeypatch.setattr(thread_state, "free_frames", touching(block.free_frames))
     monkeypatch.setattr(devices, "ready_for_stand_ins", touching(devices.ready_for_stand_ins))
     with fails(torch.OutOfMemoryError, ranks=[0, 1]), agree_raise():
         raise torch.OutOfMemoryError
-    assert touched == [1, 1, 1]
+    assert touched == [True] * 3
 
 
 @pytest.mark.ranks(2)
@@ -101,12 +97,16 @@ def test_a_claim_wakes_those_who_wait_on_a_store_without_libuv():
     if torch.__version__ >= "2.16":
         pytest.skip("this torch has only the libuv server")
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, use_libuv=False)
-    with contextlib.closing(store.Waker()) as waker:
-        waiter, claimer = (tcpstore.TcpStore(("127.0.0.1", server.port), waker, lambda: None) for _ in range(2))
+    with contextlib.closing(SocketWaker()) as waker:
+
+        def connect(patience):
+            return tcpstore.TcpConnection(("127.0.0.1", server.port), waker, patience)
+
+        waiter, claimer = (client.Store(connect, lambda: None, time.monotonic, print) for _ in range(2))
         with contextlib.closing(waiter), contextlib.closing(claimer), ThreadPoolExecutor(1) as pool:
-            woken = pool.submit(waiter.wait, "event", 3600)
+            woken = pool.submit(EventLog(waiter, Keys("team")).next, 3600)
             time.sleep(0.3)  # If the wait begins later, the test shows less, and still passes.
-            monitor.Monitor._claim(SimpleNamespace(_store=claimer), "event", b"news")
+            EventLog(claimer, Keys("team")).post(Event(0, Audit()))
             try:
                 assert woken.result(20)
             finally:

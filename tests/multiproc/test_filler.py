@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 import collsafe
 
-from .support import announce_issues, await_peer, batch, check_groups, ddp, fails, issued, session, signal_peers, until
+from ..tracing import Trace, at_collectives
+from .support import announce_issues, await_peer, batch, check_groups, ddp, fails, issued, signal_peers, until
 
 
 def fail_once_peer_is_in(rank, count=1):
@@ -60,13 +61,14 @@ def test_a_checkpoint_is_not_overwritten(wait, threaded, rank, shared_tmp_path):
 
 @pytest.mark.ranks(2)
 def test_cleanup_in_progress_is_not_interrupted(rank):
+    trace = Trace()
     steps = []
     with fails(ranks=[1]), collsafe.agree_raise():
         fail_once_peer_is_in(rank)
         try:
             work = dist.all_reduce(torch.ones(2), async_op=True)
         finally:
-            until(lambda: session().teams[0].exposed)
+            until(lambda: trace.reached("PLANNED"))
             steps.append("cleaned")
         work.wait()
         steps.append("used filler")
@@ -75,12 +77,13 @@ def test_cleanup_in_progress_is_not_interrupted(rank):
 
 @pytest.mark.ranks(2)
 def test_a_rank_that_is_owed_nothing_finishes_its_work(rank):
+    trace = Trace()
     finished = False
     with fails(ranks=[1]), collsafe.agree_raise():
         dist.barrier()
         if rank:
             raise ValueError
-        until(lambda: session().teams[0].member.meeting.released)
+        until(lambda: trace.reached("RELEASED"))
         time.sleep(1.3)  # Longer than an exposed rank is left alone.
         finished = True
     assert finished or rank
@@ -130,23 +133,18 @@ def test_buffers_are_restored(with_target, rank):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("position", range(5))
 def test_the_root_fails_while_ddp_rebuilds_its_buckets(position, rank):
-    from collsafe._backends.c10d import tap
-
     model = ddp()
     with collsafe.agree_raise(model):
         model(batch(0)).sum().backward()
     before, count = model.module[1].running_var.clone(), iter(range(100))
 
-    def spy(request, issue):
-        if next(count) == position:
-            tap.spy = None
+    def fail(collective):
+        if rank == 0 and next(count) == position:
             issued([1, 2], position + 1)
             raise ValueError
-        return issue()
 
-    with fails(ranks=[0]), collsafe.agree_raise(model):
+    with fails(ranks=[0]), collsafe.agree_raise(model), at_collectives(fail):
         announce_issues()
-        tap.spy = spy if rank == 0 else None
         model(batch(1)).sum().backward()
     assert model.module[1].running_var.min() > 0.5 * before.min()
     assert model.module[1].num_batches_tracked >= 1
@@ -204,7 +202,7 @@ def test_another_threads_group_is_left_alone(rank):
 
 @pytest.mark.ranks(2)
 def test_an_oom_frees_the_failed_steps_tensors_before_the_stand_ins(rank, monkeypatch):
-    from collsafe._backends.c10d import standins
+    from collsafe._torch import standins
 
     gc.disable()
     references, alive_at_catch_up, catch_up = [], [], standins.catch_up

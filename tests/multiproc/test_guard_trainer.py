@@ -1,7 +1,7 @@
 """``guard`` on ``transformers.Trainer`` and on TRL's."""
 
 import contextlib
-import sys
+import traceback
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 
 import collsafe
 
+from ..tracing import at_collectives
 from .support import check_groups, fails, make_model
 from .sweep import flatten
 
@@ -180,21 +181,16 @@ def test_trl_skips_a_failure_in_backward(kind, shared_tmp_path):
 @pytest.mark.parametrize("skip", [(), ValueError], ids=["raise", "skip"])
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
 def test_trl_with_a_failure_between_the_metric_gathers(kind, skip, rank, shared_tmp_path):
-    from collsafe._backends import frames
-    from collsafe._backends.c10d import tap
-
     trainer, gathers = make_trl_trainer(kind, shared_tmp_path), []
 
-    def spy(request, issue):
-        names = {frame.f_code.co_name for frame in frames.walk(sys._getframe())}
-        if "compute_loss" in names and "allgather" in request.call.kind and trainer.state.global_step == 1:
-            gathers.append(request)
+    def before(collective):
+        names = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+        if "compute_loss" in names and "allgather" in collective.kind and trainer.state.global_step == 1:
+            gathers.append(collective)
             if rank and len(gathers) == 2:
                 raise ValueError("between gathers")
-        return issue()
 
-    tap.spy = spy
-    with contextlib.nullcontext() if skip else fails(ranks=[1]):
+    with contextlib.nullcontext() if skip else fails(ranks=[1]), at_collectives(before):
         collsafe.guard(trainer, skip=skip).train()
     assert len(gathers) == 2 or not rank
     assert (trainer.state.global_step, len(losses(trainer))) == ((4, 3) if skip else (1, 1))

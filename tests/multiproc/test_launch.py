@@ -175,11 +175,10 @@ def test_bad_arguments(options, advice):
 
 def test_with_no_fault_armed_nothing_is_hooked():
     def hooks():
-        from collsafe._backends.c10d import tap
+        is_tapped = torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect")
+        return len(torch.nn.modules.module._global_forward_hooks), is_tapped
 
-        return len(torch.nn.modules.module._global_forward_hooks), tap._library
-
-    assert launch(hooks).values() == [(0, None)] * 2
+    assert launch(hooks).values() == [(0, False)] * 2
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

@@ -126,16 +126,15 @@ def test_a_group_that_is_made_again_on_the_same_port(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_torchs_own_client_serves_if_the_wire_protocol_changes(rank, monkeypatch):
-    from collsafe._backends.c10d import store, tcpstore
-
-    from .support import session
+    from collsafe._store import tcpstore
 
     monkeypatch.setattr(tcpstore, "_APPEND", tcpstore._SET)
     with fails(ranks=[1]), collsafe.agree_raise():
         if rank:
             raise ValueError
         dist.barrier()
-    assert isinstance(session().teams[0].store, store.PollingStore)
+    monkeypatch.setattr(tcpstore.TcpConnection, "_send", lambda *_: pytest.fail("collsafe's own client was used"))
+    assert collsafe.reduce_metrics({"rank": rank}) == {"rank": 0.5}
 
 
 def test_rank_0_keeps_its_store_for_a_subgroup_that_goes_on(tmp_path):

@@ -14,8 +14,9 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import collsafe
-from collsafe._backends.c10d import tap, tree
+from collsafe._store import tree
 
+from ..tracing import at_collectives
 from .support import batch, check_groups, ddp, fails, make_model, store, until
 
 pytestmark = pytest.mark.ranks(3)
@@ -86,12 +87,11 @@ def test_the_helpers_use_no_collective_and_leave_no_keys(rank, monkeypatch):
     monkeypatch.setattr(tree, "FAN_IN", 2)
     counts = []
     for _ in range(2):
-        tap.spy = lambda request, issue: pytest.fail(f"issued {request}")
-        for number in collsafe.together(range(20), stop_on=signal.SIGUSR1):
-            collsafe.any_rank(rank)
-            with collsafe.agreed(skip=TypeError):
-                collsafe.reduce_metrics({"x": "bad" if (rank, number % 2) == (1, 0) else 1})
-        tap.spy = None
+        with at_collectives(lambda collective: pytest.fail(f"issued {collective}")):
+            for number in collsafe.together(range(20), stop_on=signal.SIGUSR1):
+                collsafe.any_rank(rank)
+                with collsafe.agreed(skip=TypeError):
+                    collsafe.reduce_metrics({"x": "bad" if (rank, number % 2) == (1, 0) else 1})
         dist.barrier()
         counts.append(store().num_keys())
         dist.barrier()
@@ -136,7 +136,7 @@ class WorkerIds(torch.utils.data.Dataset):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_worker_that_dies_while_its_rank_is_busy(rank):
-    from collsafe._backends import processes
+    from collsafe._runtime import processes
 
     finished = []
     with fails(RuntimeError, ranks=[1]) as caught:

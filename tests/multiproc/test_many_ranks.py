@@ -1,4 +1,4 @@
-"""What keeps the store's load down in a large job: a hub on each host, and trees for reports. Both are made small."""
+"""What keeps the store's load down in a large job: a relay on each host, and trees for reports. Both are made small."""
 
 import os
 import re
@@ -10,20 +10,28 @@ import torch.distributed as dist
 
 import collsafe
 from collsafe import DivergenceError, StallError, agree_raise, agreed
-from collsafe._backends.c10d import hub, tcpstore, tree
+from collsafe._store import host_relay, tcpstore, tree
 
-from .support import check_groups, fails, session, signal_peers, store, until
+from .support import check_groups, fails, signal_peers, store, until
 
 
 @pytest.fixture(autouse=True)
 def three_hosts_and_a_deep_tree(monkeypatch, rank):
     monkeypatch.setattr(tree, "FAN_IN", 2)
-    monkeypatch.setattr(hub, "address", lambda prefix: f"\0{prefix}/{rank // 2}".encode())
+    monkeypatch.setattr(host_relay, "address", lambda prefix: f"\0{prefix}/{rank // 2}".encode())
+
+
+@pytest.fixture
+def relays(monkeypatch):
+    """This rank's, once it has been in a block."""
+    made, plain = [], host_relay.HostRelay.open
+    monkeypatch.setattr(host_relay.HostRelay, "open", lambda self: made.append(self) or plain(self))
+    return made
 
 
 def record(monkeypatch, method):
-    calls, plain = [], getattr(tcpstore.TcpStore, method)
-    monkeypatch.setattr(tcpstore.TcpStore, method, lambda self, *args: calls.append(args) or plain(self, *args))
+    calls, plain = [], getattr(tcpstore.TcpConnection, method)
+    monkeypatch.setattr(tcpstore.TcpConnection, method, lambda self, *args: calls.append(args) or plain(self, *args))
     return calls
 
 
@@ -41,12 +49,12 @@ def test_one_rank_of_each_host_votes_on_the_store(monkeypatch):
 
 @pytest.mark.ranks(5)
 @pytest.mark.parametrize("fan_in", [2, 3, 16])
-def test_numbers_go_through_the_hub_if_they_fit(rank, fan_in, monkeypatch):
+def test_numbers_go_through_the_relay_if_they_fit(rank, relays, fan_in, monkeypatch):
     monkeypatch.setattr(tree, "FAN_IN", fan_in)
     collsafe.any_rank(False)
     sent = record(monkeypatch, "_send")
     assert collsafe.reduce_metrics({"rank": rank, rank: 1}) == {"rank": 2, **dict.fromkeys(range(5), 1)}
-    assert bool(sent) != session().teams[0].hub.follows
+    assert bool(sent) != relays[0].follows
     many = {f"key {number}": 1 / (number + 3) for number in range(2000)}
     with pytest.raises(ValueError, match="between them"):
         collsafe.reduce_metrics({f"{rank} {number}": 0 for number in range(2001)})
@@ -98,11 +106,11 @@ def test_a_silent_rank_is_told_from_those_that_share_its_branch(rank):
 
 
 @pytest.mark.ranks(4, timeout=200)
-def test_a_hub_that_fails_again_and_again_loses_no_later_ballot(rank):
+def test_a_relay_that_fails_again_and_again_loses_no_later_ballot(rank, relays):
     collsafe.any_rank(False)
-    own = session().teams[0].hub
+    own = relays[0]
     for peer in own._peers.values():
-        peer.setsockopt(hub.socket.SOL_SOCKET, hub.socket.SO_SNDBUF, 1)  # Room for a few messages.
+        peer.setsockopt(host_relay.socket.SOL_SOCKET, host_relay.socket.SO_SNDBUF, 1)  # Room for a few messages.
     sent, plain = [], own.send
     own.send = lambda *args: (plain(*args), sent.append(args), signal_peers(f"{rank}/{len(sent)}"))
     for number in range(1, 20):
@@ -117,9 +125,9 @@ def test_a_hub_that_fails_again_and_again_loses_no_later_ballot(rank):
 
 
 @pytest.mark.ranks(4)
-def test_a_follower_passes_although_its_hub_never_tells_it(rank):
+def test_a_follower_passes_although_its_relay_never_tells_it(rank, relays):
     collsafe.any_rank(False)
-    own = session().teams[0].hub
+    own = relays[0]
     assert own.leads != own.follows
     if own.leads:
         own.send = lambda message: None

@@ -18,10 +18,12 @@ from torch.nn.parallel import DistributedDataParallel
 import collsafe
 from collsafe.testing import launch
 
-from .support import await_peer, batch, check_groups, ddp, fails, fsdp, make_model, session, signal_peers, store, until
+from ..tracing import Trace
+from .support import await_peer, batch, check_groups, ddp, fails, fsdp, make_model, signal_peers, store, until
 
 
 def weights_after_training(stack, guarded):
+    trace = Trace()
     block = collsafe.agreed if guarded else lambda model: contextlib.nullcontext()
     model = {"ddp": ddp, "fsdp": fsdp, "compiled": lambda: DistributedDataParallel(make_model())}[stack]()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -37,7 +39,7 @@ def weights_after_training(stack, guarded):
         dist.all_reduce(output)
         results.append(output)
     results += [value.full_tensor() if stack == "fsdp" else value for value in model.state_dict().values()]
-    return dist.get_world_size(), [each.flatten().tolist() for each in results], torch.rand(1).item(), session() is None
+    return dist.get_world_size(), [each.flatten().tolist() for each in results], torch.rand(1).item(), not trace.events
 
 
 @pytest.mark.parametrize("stack", ["ddp", "fsdp", "compiled"])
@@ -121,6 +123,7 @@ def test_500_blocks_with_random_failures_leave_nothing_behind(strict, rank):
 
 @pytest.mark.ranks(4, timeout=280)
 def test_2000_healthy_blocks_on_loaded_cores(rank, caplog):
+    trace = Trace()
     stop, own = threading.Event(), random.Random(rank)
 
     def load():
@@ -141,19 +144,20 @@ def test_2000_healthy_blocks_on_loaded_cores(rank, caplog):
     finally:
         stop.set()
     check_groups()
-    assert session().teams[0].member.meeting.number == 2000
+    assert trace.exits == 2000
     assert not caplog.records
 
 
 @pytest.mark.ranks(2)
 def test_a_rank_that_holds_the_gil_for_ten_seconds(rank):
+    trace = Trace()
     with collsafe.agree_raise():
         dist.barrier()
     with collsafe.agree_raise(timeout=30):
         if rank:
             ctypes.PyDLL(None).sleep(10)
         dist.barrier()
-    assert rank or session().teams[0].monitor._cursor >= 3, "it was asked for, again and again"
+    assert rank or len(trace.heard("RollCall")) >= 3, "it was asked for, again and again"
 
 
 class Guarded(torch.utils.data.Dataset):
@@ -169,13 +173,14 @@ class Guarded(torch.utils.data.Dataset):
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore")
 def test_forked_loader_workers():
+    trace = Trace()
     model = ddp(make_model())
     for _ in range(2):
         with collsafe.agree_raise(name="epoch"):
             for inputs in torch.utils.data.DataLoader(Guarded(), 2, num_workers=2, multiprocessing_context="fork"):
                 with collsafe.agreed(model, name="step"):
                     model(inputs).sum().backward()
-    assert session().teams[0].member.meeting.number == 10
+    assert trace.exits == 10
 
 
 SLOW = 1.6
@@ -295,6 +300,7 @@ def test_a_late_helper_thread_on_the_blocks_own_group(rank):
 
 @pytest.mark.ranks(2)
 def test_a_group_that_was_handed_to_a_thread_is_not_probed(rank):
+    trace = Trace()
     background, total = dist.new_group(), torch.tensor([100])
     with collsafe.agree_raise():
         pass
@@ -303,7 +309,7 @@ def test_a_group_that_was_handed_to_a_thread_is_not_probed(rank):
     with fails(ranks=[1]), collsafe.agree_raise():
         if rank:
             raise ValueError
-        until(lambda: session().teams[0].member.meeting.plan)
+        until(lambda: trace.reached("PLANNED"))
         thread.start()
     if rank:
         thread.start()
@@ -335,12 +341,13 @@ def test_computing_before_a_wait_is_not_waiting(rank):
 @pytest.mark.ranks(2, timeout=200)
 @pytest.mark.filterwarnings("ignore")
 def test_a_ledger_too_large_for_the_store(rank):
+    trace = Trace()
     tensors = [torch.ones(1) for _ in range(6000)]
     with fails(ranks=[1]), collsafe.agree_raise():
         for _ in range(64):
             dist.all_reduce_coalesced(tensors)
         if rank:
-            until(lambda: session().teams[0].monitor._cursor)
+            until(lambda: trace.heard("RollCall"))
             raise ValueError
     check_groups()
 

@@ -1,4 +1,4 @@
-"""Seeded random faults on loaded cores. ``COLLSAFE_SOAK_SEED`` repeats a schedule.
+"""Seeded random faults on loaded cores. ``COLLSAFE_TEST_SOAK_SEED`` repeats a schedule.
 
 ``tox -e soak`` runs 10,000 on Gloo, and ``tox -e soak-sim`` 2,000 on the simulated device.
 """
@@ -18,14 +18,14 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 import collsafe
-from collsafe._backends.c10d import tap
 
 from ..contract.wires import QUEUED, backends, launch_on
-from .support import batch, check_groups, ddp, device, fsdp, make_model, session, start
+from ..tracing import at_collectives
+from .support import batch, check_groups, ddp, device, fsdp, make_model, start
 
-FAULTS = -(-int(os.environ.get("COLLSAFE_SOAK_FAULTS", 90)) // 9)
+FAULTS = -(-int(os.environ.get("COLLSAFE_TEST_SOAK_FAULTS", 90)) // 9)
 """For each of the nine jobs."""
-SEED = os.environ.get("COLLSAFE_SOAK_SEED", "0")
+SEED = os.environ.get("COLLSAFE_TEST_SOAK_SEED", "0")
 KINDS = (ValueError, torch.OutOfMemoryError, collsafe.NonFiniteError, KeyboardInterrupt, SystemExit)
 
 
@@ -93,7 +93,7 @@ def soak(stack, seed):
     def visit(*_):
         nonlocal visits, own
         visits += 1
-        if own and visits > own.site * sites and session().teams[0].filler is None:
+        if own and visits > own.site * sites:
             fault, own = own, None
             time.sleep(fault.delay)
             fired.append(number)
@@ -101,15 +101,12 @@ def soak(stack, seed):
                 collsafe.check_finite(float("nan"))
             raise fault.kind(f"fault in step {number}")
 
-    def around(request, issue):
-        visit()
-        return issue()
-
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
             layer.register_forward_hook(lambda _, args, output: (visit(), output.register_hook(visit), output)[2])
     collsafe.any_rank(False)
-    tap.spy = around
+    following = contextlib.ExitStack()
+    following.enter_context(at_collectives(visit))
     failed = 0
     for number, (faults, pauses) in enumerate(schedule(seed, size)):
         if failed >= FAULTS:
@@ -128,7 +125,7 @@ def soak(stack, seed):
             kept.append(number)
             sites = min(sites or visits, visits)
         own = None
-    tap.spy = None
+    following.close()
     reference = STACKS[stack]()
     reference_optimizer = torch.optim.Adam(reference.parameters(), 1e-3)
     for number in kept:

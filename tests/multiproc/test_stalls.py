@@ -14,7 +14,8 @@ import collsafe
 from collsafe import RankLostError, StallError
 from collsafe.testing import launch, site
 
-from .support import await_peer, fails, session, signal_peers, until
+from ..tracing import Joined, Trace
+from .support import await_peer, fails, signal_peers, until
 
 
 def read_forever():
@@ -160,7 +161,7 @@ def test_a_lost_rank_is_named(fault, victim, collective):
 @pytest.mark.parametrize("step", [0, 1], ids=["first block", "later"])
 def test_a_lost_rank_on_another_host_is_known_by_its_connection(step):
     def train():
-        from collsafe._backends import processes
+        from collsafe._runtime import processes
 
         processes.machine = lambda: ""
         if step == 0:
@@ -208,18 +209,19 @@ def test_a_malformed_record(where, junk, rank):
 
     from .support import store
 
+    trace = Trace()
     with collsafe.agree_raise():
         pass
     dist.barrier()
-    keys, raw = session().teams[0].keys, store()
+    key, raw = trace.of(Joined)[0].prefix + ("/log/0" if where == "log" else "/1/votes"), store()
     while hasattr(raw, "underlying_store"):
         raw = raw.underlying_store
     if rank and where == "report":
         encode = wire.encode
-        wire.encode = lambda message: junk if type(message).__name__ == "Account" else encode(message)
+        wire.encode = lambda message: junk if type(message).__name__ == "FailureReport" else encode(message)
     elif rank:
-        raw.set(keys.event(0) if where == "log" else keys.votes(1), junk)
-        until(lambda: raw.check([keys.event(0) if where == "log" else keys.votes(1)]))
+        raw.set(key, junk)
+        until(lambda: raw.check([key]))
     with pytest.raises(collsafe.RankError, match="malformed record") as info, collsafe.agree_raise():
         if rank:
             raise ValueError

@@ -14,7 +14,8 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 import collsafe
 
-from .support import await_peer, batch, check_groups, ddp, fails, fsdp, make_model, session, signal_peers, until
+from ..tracing import Trace, at_collectives
+from .support import await_peer, batch, check_groups, ddp, fails, fsdp, make_model, signal_peers, until
 from .sweep import STACKS, adamw, flatten, make_engine, train_unguarded
 
 
@@ -103,23 +104,20 @@ def test_a_failure_after_the_update_is_raised_and_training_can_go_on(name, rank)
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore")
 def test_a_failure_in_zeros_gathering_of_new_weights_is_unrecoverable(rank):
-    from collsafe._backends.c10d import tap
-
-    def spy(request, issue):
-        if rank and "allgather" in request.call.kind:
-            tap.spy = None
+    def before(collective):
+        if rank and "allgather" in collective.kind:
             raise ValueError
-        return issue()
 
     stack = STACKS["zero1"]()
     with fails(collsafe.RankError, ranks=[1], recoverable=False), collsafe.agreed(stack.target, skip=ValueError):
         stack.backward(stack.forward(0))
-        tap.spy = spy
-        stack.update()
+        with at_collectives(before):
+            stack.update()
 
 
 @pytest.mark.ranks(2)
 def test_an_optimizer_of_one_ranks_own_does_not_vote(rank):
+    trace = Trace()
     model, probe = ddp(), nn.Linear(2, 2)
     with collsafe.agreed(model):
         model(batch(0)).sum().backward()
@@ -127,7 +125,7 @@ def test_an_optimizer_of_one_ranks_own_does_not_vote(rank):
             probe(torch.ones(2)).sum().backward()
             adamw(probe).step()
         adamw(model).step()
-    assert session().teams[0].member.meeting.number == 2, "one vote before the update, and one at the exit"
+    assert trace.exits == 2, "one vote before the update, and one at the exit"
 
 
 @pytest.mark.ranks(2)
@@ -347,6 +345,7 @@ def test_find_executable_batch_size_converges_on_one_size(rank):
 @pytest.mark.ranks(2, timeout=200)
 @pytest.mark.filterwarnings("ignore")
 def test_a_compiled_optimizer_step_still_votes():
+    trace = Trace()
     model = ddp()
     optimizer = adamw(model)
     update = torch.compile(lambda: optimizer.step(), backend="eager")
@@ -354,4 +353,4 @@ def test_a_compiled_optimizer_step_still_votes():
         with collsafe.agreed(model):
             model(batch(number)).sum().backward()
             update()
-    assert session().teams[0].member.meeting.number == 6
+    assert trace.exits == 6

@@ -1,6 +1,6 @@
 """Whatever a step is made of: either all state is that of a run without the batch, or the error is unrecoverable.
 
-``COLLSAFE_SOAK_FAULTS`` sets how many steps fail, and ``COLLSAFE_SOAK_SEED`` which.
+``COLLSAFE_TEST_SOAK_FAULTS`` sets how many steps fail, and ``COLLSAFE_TEST_SOAK_SEED`` which.
 """
 
 import collections
@@ -19,8 +19,8 @@ from ..contract.wires import QUEUED, backends, launch_on
 from .support import check_groups, start_anew
 from .untidy import STEPS, Job, Recipe, before_each_collective
 
-CASES = int(os.environ.get("COLLSAFE_SOAK_FAULTS", 300)) // 10
-SEED = os.environ.get("COLLSAFE_SOAK_SEED", "0")
+CASES = int(os.environ.get("COLLSAFE_TEST_SOAK_FAULTS", 300)) // 10
+SEED = os.environ.get("COLLSAFE_TEST_SOAK_SEED", "0")
 WRAPPERS = ["ddp", "ddp", "raw"] + ["fsdp"] * hasattr(FSDPModule, "reset_iter_state")
 
 

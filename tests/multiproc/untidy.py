@@ -1,6 +1,5 @@
 """Training steps that are put together at random from the parts that real ones have."""
 
-import contextlib
 import itertools
 import random
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..tracing import at_collectives
 from .support import batch, ddp, device, fsdp
 from .sweep import flatten
 
@@ -130,13 +130,5 @@ class Job:
         return flatten(tensors), flatten(gradients), random_states()
 
 
-@contextlib.contextmanager
 def before_each_collective(visit):
-    from collsafe._backends.c10d import tap
-
-    tap.install()
-    tap.spy = lambda request, issue: (visit(), issue())[1]
-    try:
-        yield
-    finally:
-        tap.spy = None
+    return at_collectives(lambda _: visit())

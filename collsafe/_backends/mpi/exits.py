@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 
 from mpi4py import MPI
 
+from ..._runtime import patches
+
 Listener = Callable[[BaseException | None], None]
 
 
@@ -33,23 +35,27 @@ class ExitWatch:
         atexit.register(
             lambda _: None if self._error is None else on_error(self._error), _Last(lambda: at_last(self._error))
         )
-        plain_exit, plain_set_status = sys.exit, getattr(MPI, "_set_abort_status", None)
+        patches.replace(patches.Patch.EXIT, sys, "exit", self._wrap_exit)
+        if hasattr(MPI, "_set_abort_status"):
+            patches.replace(patches.Patch.EXIT, MPI, "_set_abort_status", self._wrap_set_status)
 
-        # Python shows an exit hook the exception that it ends on, but not the status.
-        @functools.wraps(plain_exit)
+    def _wrap_exit(self, plain: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
+        """Python shows an exit hook the exception that it ends on, but not the status."""
+
+        @functools.wraps(plain)
         def exit(status: Any = None, /) -> NoReturn:
             if threading.current_thread() is threading.main_thread():
                 self._request = SystemExit(status) if status else None
-            plain_exit(status)
+            plain(status)
 
+        return exit
+
+    def _wrap_set_status(self, plain: Callable[[int], None]) -> Callable[[int], None]:
         def set_status(status: int) -> None:
-            assert plain_set_status is not None
             self.mpi4py_aborts = bool(status)
-            plain_set_status(status)
+            plain(status)
 
-        sys.exit = exit
-        if plain_set_status is not None:
-            vars(MPI)["_set_abort_status"] = set_status
+        return set_status
 
     @property
     def _error(self) -> BaseException | None:

@@ -10,11 +10,12 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ... import _hooks, _settings
+from ... import _settings, _trace
 from ..._protocol import ballots
+from ..._protocol.ballots import Awaits
 from . import messaging
+from .job import MpiWait
 from .messaging import SENDS, Request, check
-from .strand import Wait
 from .team import MpiTeam, team_for
 from .wrapping import Guarded, Method, argument
 
@@ -31,6 +32,7 @@ MAKERS = (
 )
 _SAME_SIZE = {"Bcast": "buf", "Allreduce": "recvbuf", "Scan": "recvbuf"}
 _NON_BLOCKING = (*(f"I{name.lower()}" for name in COLLECTIVES if name[0].isupper()), "Idup", "Idup_with_info")
+_tracing: list[Method] = []
 _ALIASES = {"barrier()": "Barrier()", "Clone()": "Dup()", "Dup_with_info()": "Dup()"}
 
 
@@ -42,7 +44,7 @@ def guard(comm: Any) -> Any:
         )
     team = team_for(comm)
     if isinstance(team, MpiTeam):
-        team.connect(_settings.default_timeout())
+        team.connect(_settings.latest.timeout)
     if isinstance(comm, Guarded):
         guarded = comm
     else:
@@ -95,36 +97,50 @@ def _collective(plain: Method) -> Method:
 
     def call(self: Guarded, *args: Any, **kwargs: Any) -> Any:
         team = self._active()
-        cover = None if team is None else team.session.strand.covering(team.line)
+        cover = None if team is None else team.job.covering(team.control)
         if team is None or cover is None:
             return plain(self, *args, **kwargs)
-        own, line, strand = team.session, team.line, team.session.strand
+        control, thread = team.control, team.job.owner
         size = _size_of(buffer_of(args, kwargs)) if cover.block.strict else ""
         root = root_of(args, kwargs)
         operation, subject = _describe(name, None if root is None else int(root), size)
-        strand.moves += 1
-        is_stopped = strand.trouble or own.fatal is not None
-        if is_stopped or not team.vote(subject, cover.height, Wait(ballots.VOTE, line, operation)):
+        thread.moves += 1
+        is_stopped = team.job.refused_at or team.job.state.ended
+        if is_stopped or not team.vote(subject, cover.height, MpiWait(Awaits.VOTE, control, operation)):
             team.unwind(f"waiting in {operation}")
-        strand.wait = Wait(ballots.COLLECTIVE, line, operation)
+        thread.wait = MpiWait(Awaits.COLLECTIVE, control, operation)
         try:
             result = plain(self, *args, **kwargs)
         except Exception:
-            line.unvoted, strand.broke_off = line.unvoted + 1, True
+            control.unvoted, team.job.broke_off = control.unvoted + 1, True
             raise
         finally:
-            strand.wait = None
-        if strand.deferred is not None:
-            deferred, strand.deferred = strand.deferred, None
+            thread.wait = None
+        if thread.late_interrupt is not None:
+            deferred, thread.late_interrupt = thread.late_interrupt, None
             raise deferred
         return result
 
-    def spied(self: Guarded, *args: Any, **kwargs: Any) -> Any:
-        if _hooks.around_mpi is None or name not in COLLECTIVES:
+    def traced(self: Guarded, *args: Any, **kwargs: Any) -> Any:
+        if not _trace.listeners or name not in COLLECTIVES:
             return call(self, *args, **kwargs)
-        return _hooks.around_mpi(functools.partial(call, self), args, kwargs)
+        return trace(functools.partial(call, self), args, kwargs)
 
-    return spied
+    return traced
+
+
+def trace(call: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a collective call between its two events."""
+    if _tracing:  # A guarded communicator calls the one that it was made from, which the harness may trace too.
+        return call(*args, **kwargs)
+    _trace.emit(before := _trace.MpiCollective(args[:1], is_issued=False))
+    _tracing.append(call)
+    try:
+        result = call(*before.values, *args[1:], **kwargs)
+    finally:
+        _tracing.pop()
+    _trace.emit(after := _trace.MpiCollective(result, is_issued=True))
+    return after.values
 
 
 def _maker(plain: Method) -> Method:
@@ -146,7 +162,7 @@ def _non_blocking(plain: Method) -> Method:
             check(team, MPI.ANY_SOURCE, plain.__name__)
         request = plain(self, *args, **kwargs)
         if self._team is not None:
-            self._team.line.unvoted += 1
+            self._team.control.unvoted += 1
         return Request.of(request, self, MPI.ANY_SOURCE) if team and isinstance(request, MPI.Request) else request
 
     return call

@@ -9,8 +9,9 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ..._protocol import ballots
-from .strand import Mail, OpenBlock, Wait
+from ..._protocol.ballots import Awaits
+from .job import MpiWait, OpenBlock
+from .p2p_log import P2PLog
 from .team import MpiTeam
 from .wrapping import Guarded, Method, argument
 
@@ -36,24 +37,23 @@ def wrappers(base: type[Any]) -> dict[str, Callable[[Method], Method]]:
 
 def check(team: MpiTeam, peer: int, operation: str) -> None:
     """Unwind if a block that this rank and ``peer`` are in has failed."""
-    own, strand = team.session, team.session.strand
-    own.monitor.read_letters()
-    for each in strand.stack:
-        line = each.line
-        is_next = (line.stop.number, line.stop.height) == (line.count + 1, each.height)
-        if is_next and (peer == _ANY or team.line.members[peer] in line.span):
-            strand.trouble = max(strand.trouble, each.height)
-    if strand.trouble or own.fatal is not None:
+    team.monitor.read_letters()
+    for each in team.job.stack:
+        control = each.control
+        is_next = (control.stop.number, control.stop.height) == (control.count + 1, each.height)
+        if is_next and (peer == _ANY or team.control.members[peer] in control.span):
+            team.job.refused_at = max(team.job.refused_at, each.height)
+    if team.job.refused_at or team.job.state.ended:
         team.unwind(f"waiting in {operation}")
 
 
-def _await(team: MpiTeam, done: Callable[[], object], awaits: str, peer: int, operation: str) -> None:
-    needs = () if peer == _ANY else (team.line.members[peer],)
+def _await(team: MpiTeam, done: Callable[[], object], awaits: Awaits, peer: int, operation: str) -> None:
+    needs = () if peer == _ANY else (team.control.members[peer],)
     operation += f"(rank {needs[0]})" if needs else "()"
-    team.session.strand.moves += 1
-    if team.session.strand.trouble:
+    team.job.owner.moves += 1
+    if team.job.refused_at:
         team.unwind(operation)
-    team.session.wait(done, Wait(awaits, team.line, operation, needs), lambda: check(team, peer, operation))
+    team.job.wait(done, MpiWait(awaits, team.control, operation, needs), lambda: check(team, peer, operation))
 
 
 def _with_peer(comm: Any, peer: Any) -> MpiTeam | None:
@@ -63,13 +63,13 @@ def _with_peer(comm: Any, peer: Any) -> MpiTeam | None:
     return team if is_rank else None
 
 
-def _mail(team: MpiTeam) -> Mail:
-    top: OpenBlock = team.session.strand.stack[-1]
-    mail = top.mail = top.mail or Mail()
-    for requests in (mail.sends, mail.receives):
+def _p2p(team: MpiTeam) -> P2PLog:
+    top: OpenBlock = team.job.stack[-1]
+    p2p = top.p2p = top.p2p or P2PLog()
+    for requests in (p2p.sends, p2p.receives):
         if requests and len(requests) % _KEEP_REQUESTS == 0:
             requests[:] = [each for each in requests if each[2]]
-    return mail
+    return p2p
 
 
 class Request(MPI.Request):
@@ -85,7 +85,7 @@ class Request(MPI.Request):
     def _await_completion(self, operation: str) -> None:
         team = None if self._comm is None else self._comm._active()
         if team is not None:
-            _await(team, self.Get_status, ballots.TRANSFER, self._peer, operation)
+            _await(team, self.Get_status, Awaits.TRANSFER, self._peer, operation)
 
     def _unless_failed(self, is_done: object, operation: str) -> None:
         if not is_done and self._comm is not None and (team := self._comm._active()) is not None:
@@ -116,11 +116,11 @@ def _begin_send(plain: Method) -> Method:
         if (team := _with_peer(self, to)) is None:
             request = plain(self, *args, **kwargs)
             return request if to == MPI.PROC_NULL else Request.of(request, self, to)  # A block may wait for it.
-        if team.session.strand.trouble:
+        if team.job.refused_at:
             team.unwind(plain.__name__)
-        request, mail = Request.of(plain(self, *args, **kwargs), self, to), _mail(team)
-        mail.sent[team.line, int(to), int(tag_of(args, kwargs))] += 1
-        mail.sends.append((team.line, to, request))
+        request, p2p = Request.of(plain(self, *args, **kwargs), self, to), _p2p(team)
+        p2p.sent[team.control, int(to), int(tag_of(args, kwargs))] += 1
+        p2p.sends.append((team.control, to, request))
         return request
 
     return call
@@ -147,7 +147,7 @@ def _counted(plain: Method) -> Method:
     def call(self: Guarded, *args: Any, **kwargs: Any) -> Any:
         result, to = plain(self, *args, **kwargs), destination_of(args, kwargs)
         if (team := _with_peer(self, to)) is not None:
-            _mail(team).sent[team.line, int(to), int(tag_of(args, kwargs))] += 1
+            _p2p(team).sent[team.control, int(to), int(tag_of(args, kwargs))] += 1
         return result
 
     return call
@@ -160,12 +160,12 @@ def _begin_receive(plain: Method) -> Method:
         request, source = plain(self, *args, **kwargs), source_of(args, kwargs)
         if self._team is None or source == MPI.PROC_NULL:
             return request
-        request, receives = Request.of(request, self, source), self._team.line.receives
+        request, receives = Request.of(request, self, source), self._team.control.receives
         if len(receives) % _KEEP_REQUESTS == 0:
             receives[:] = [each for each in receives if each[2]]
         receives.append((source, tag_of(args, kwargs), request))
         if (team := self._active()) is not None:
-            _mail(team).receives.append((team.line, source, request))
+            _p2p(team).receives.append((team.control, source, request))
         return request
 
     return call
@@ -178,7 +178,7 @@ def _receive(plain: Method) -> Method:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         source, tag = source_of(args, kwargs), tag_of(args, kwargs)
         if (team := _with_peer(self, source)) is not None:
-            _await(team, lambda: MPI.Comm.Iprobe(self, source, tag), ballots.MESSAGE, source, plain.__name__)
+            _await(team, lambda: MPI.Comm.Iprobe(self, source, tag), Awaits.MESSAGE, source, plain.__name__)
         return plain(self, *args, **kwargs)
 
     return call

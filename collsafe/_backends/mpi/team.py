@@ -1,32 +1,34 @@
-"""The ranks of a communicator: entering a block, the vote at its end, and recovery from a failure."""
+"""The ranks of a communicator: the vote at a block's end, and getting level again after a failure."""
 
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from mpi4py import MPI
 
-from ... import _settings
-from ..._protocol import ballots, exceptions, report, sums, verdict, wire
-from ..._protocol.messages import Account, Consent, Final, Verdict
+from ..._protocol import ballots, exceptions, rounds, sums, wire
+from ..._protocol.ballots import Awaits
+from ..._protocol.machine import Round
+from ..._protocol.messages import Event, FailureReport, RecoveryAck, Verdict
 from ..._protocol.sums import Sums
-from ..._protocol.text import first_line, name_block
-from .. import frames
-from ..base import Block, Failed, Team, Unwind, free_frames
+from ..._protocol.text import name_block
+from ..._runtime.block import Block
+from ..._runtime.team import Agreement, JobEnded, Team
 from ..single import SingleTeam
-from . import mail, session
-from .line import Line
-from .strand import Mail, OpenBlock, Strand, Wait
+from . import p2p_log, process
+from .control_comm import ControlComm
+from .job import MpiJob, MpiWait, OpenBlock
+from .monitor import MpiMonitor
+from .p2p_log import P2PLog
 
 
 @functools.cache
 def _keyval() -> int:
     def on_free(comm: object, keyval: int, team: Team) -> None:
         if isinstance(team, MpiTeam):
-            team.line.is_leaving = True
+            team.control.is_leaving = True
 
     return MPI.Comm.Create_keyval(delete_fn=on_free)
 
@@ -42,14 +44,23 @@ def team_for(comm: Any) -> Team:
             "The target is COMM_NULL: it has been freed, or this rank is not in it. "
             "Enter the block only on the communicator's ranks."
         )
-    if session.is_forked():
-        return SingleTeam(session.current().rank)
-    own = session.current()
+    monitor = process.current()
+    if process.is_forked():
+        return SingleTeam(monitor.job.rank)
     team: Team | None = comm.Get_attr(_keyval())
     if team is None:
-        team = MpiTeam(own, Line(comm)) if comm.size > 1 else SingleTeam(own.rank)
+        team = MpiTeam(monitor, ControlComm(comm)) if comm.size > 1 else SingleTeam(monitor.job.rank)
         comm.Set_attr(_keyval(), team)
     return team
+
+
+def watch(timeout: float) -> bool:
+    """For ``collsafe run``, once mpi4py is imported. Returns whether there are several ranks."""
+    if not MPI.Is_initialized() or MPI.COMM_WORLD.size == 1:
+        return False
+    team_for(MPI.COMM_WORLD).connect(timeout)
+    process.current().job.ambient_timeout = timeout
+    return True
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,200 +68,152 @@ def _exit_subject(name: str, height: int) -> int:
     return ballots.subject(f"exit {height} {name}")
 
 
-class MpiTeam:
-    def __init__(self, own: session.Session, line: Line) -> None:
-        self.session, self.line = own, line
-        self.rank, self.ranks = line.rank, line.ranks
-        self._at_exit = Wait(ballots.VOTE, line)
-        self._recovering = Wait(ballots.TRANSFER, line, "recovery from the failure")
+class MpiTeam(Agreement):
+    job: MpiJob
+
+    def __init__(self, monitor: MpiMonitor, control: ControlComm) -> None:
+        super().__init__(monitor.job, "", control.rank, control.ranks)
+        self.monitor, self.control = monitor, control
+        self._at_exit = MpiWait(Awaits.VOTE, control)
+        self._recovering = MpiWait(Awaits.TRANSFER, control, "recovery from the failure")
 
     def connect(self, timeout: float) -> None:
-        if not self.line.is_joined:
-            self.session.join(self.line, timeout)
+        if not self.control.is_joined:
+            self.job.join(self.control, timeout)
 
     def enter(self, block: Block) -> None:
-        own, line = self.session, self.line
-        strand = own.own_strand()
-        if own.fatal is not None or strand.trouble:
+        job, control = self.job, self.control
+        self.thread = job.own_thread()
+        if job.refused_at and job.stack:
             self.unwind("entering a block")
-        if own.damage is not None:
-            raise exceptions.build(own.damage, exits=False)
-        if not line.is_joined:
-            own.join(line, block.timeout)
-        depth = sum(each.line.span == line.span for each in strand.stack) if strand.stack else 0
-        strand.stack.append(OpenBlock(line, block, ballots.height(len(line.ranks), depth)))
-        strand.moves += 1
+        if not control.is_joined and job.state.verdict is None:
+            job.join(control, block.timeout)
+        depth = sum(each.control.span == control.span for each in job.stack) if job.stack else 0
+        super().enter(block)
+        job.stack.append(OpenBlock(control, block, ballots.height(len(control.ranks), depth)))
 
     def unwind(self, place: str) -> NoReturn:
-        strand = self.session.strand
-        if self.session.fatal is not None:
-            raise self.session.news()
-        strand.unwound = True
-        strand.place = strand.place or f"{place} at {frames.site(sys._getframe())}"
-        raise Unwind
+        raise self.job.stop(self.job.owner, place)
 
-    def vote(self, subject: int, height: int, wait: Wait, extra: int = 0) -> bool:
-        own, line = self.session, self.line
-        request = line.cast(subject, height, 1, extra)
+    def vote(self, subject: int, height: int, wait: MpiWait, extra: int = 0) -> bool:
+        request = self.control.cast(subject, height, 1, extra)
         if not request.Test():
-            own.wait(request.Test, wait)
-        if line.passed():
+            self.job.wait(request.Test, wait)
+        if self.control.passed():
             return True
         self._note_refusal()
         return False
 
     def _note_refusal(self) -> None:
-        own, refusal = self.session, self.line.refusal
+        job, refusal = self.job, self.control.refusal
         assert refusal is not None
         if refusal.deserted:
-            own.wait(lambda: False, Wait(ballots.DESERTERS, self.line, "a vote"))
-        own.strand.trouble = max(own.strand.trouble, refusal.height)
+            job.wait(lambda: False, MpiWait(Awaits.DESERTERS, self.control, "a vote"))
+        job.refused_at = max(job.refused_at, refusal.height)
 
-    def leave(self, block: Block, error: BaseException | None) -> Failed | None:
-        own, strand = self.session, self.session.strand
-        top = strand.stack[-1]
-        try:
-            try:
-                strand.moves += 1
-                if error is None and not strand.trouble and own.fatal is None:
-                    has_sums = bool(block.sums and block.sums.entries)
-                    if self.vote(_exit_subject(block.name, top.height), top.height, self._at_exit, has_sums):
-                        self._add_up(block)
-                        return None
-                    strand.place = f"at the end of {name_block(block.name)} at {block.site}"
-                self._note_failure(strand, block, error)
-                if own.fatal is None and (failed := self._fail(strand, top)) is not None:
-                    return failed
-            except Unwind:
-                assert own.fatal is not None
-            except Exception as surprise:
-                own.give_up(surprise, f"collsafe could not agree with the others ({surprise!r})")
-            if own.fatal is None:
-                strand.unwound = True
-                raise Unwind
-            own.told.set()
-            return Failed(own.fatal, strand.original)
-        finally:
-            strand.stack.pop()
-            strand.moves += 1
-            if top.mail is not None and strand.stack:
-                outer = strand.stack[-1].mail = strand.stack[-1].mail or Mail()
-                mail.merge(top.mail, outer)
-            if strand.deferred is not None and not strand.trouble:
-                deferred, strand.deferred = strand.deferred, None
-                raise deferred
+    def _passes(self, block: Block) -> bool:
+        job, thread, control, top = self.job, self.thread, self.control, self.job.stack[-1]
+        if not (thread.causes or thread.unwound or job.refused_at or job.state.ended):
+            has_sums = bool(block.sums and block.sums.entries)
+            if self.vote(_exit_subject(block.name, top.height), top.height, self._at_exit, has_sums):
+                if block.sums is not None and control.result.extra:
+                    block.sums = self._conclude(block.sums, Sums, Sums, sums.merge)
+                return True
+            thread.place = f"at the end of {name_block(block.name)} at {block.site}"
+        if thread.late_interrupt is not None:  # It was held back during a vote, which has now failed anyway.
+            late, thread.late_interrupt, thread.unwound = thread.late_interrupt, None, False
+            self.note(block, late)
+        if job.state.ended:
+            raise JobEnded
+        job.refused_at = max(job.refused_at, top.height)
+        if control.refusal is None and job.refused_at == top.height:
+            self._refuse(top)
+            self._await_refusal(control)
+            self._note_refusal()
+        # The vote on the block's own communicator decides, since that is the one thing that all its ranks have seen.
+        if control.refusal is None or control.refusal.height > top.height:
+            if not any(each.height >= job.refused_at for each in job.stack[:-1]):
+                job.give_up(thread, None, "the failure is in a wider block, which this rank has not entered")
+            raise thread.unwind()
+        with job.lock:
+            self.machine.vote_refused()
+        return False
 
-    def _add_up(self, block: Block) -> None:
-        if block.sums is not None and self.line.result.extra:
-            block.sums = self._conclude(block.sums, Sums, Sums, sums.merge)
+    def _leaving(self, is_decided: bool) -> None:
+        job, top = self.job, self.job.stack.pop()
+        if top.p2p is not None and job.stack:
+            outer = job.stack[-1].p2p = job.stack[-1].p2p or P2PLog()
+            p2p_log.merge(top.p2p, outer)
+
+    def _left(self, verdict: Verdict | None) -> None:
+        if verdict is not None:
+            self.job.refused_at, self.job.broke_off = 0, False
 
     def _conclude(self, own: Any, kind: Any, result: Any, conclusion: Callable[[list[Any]], Any]) -> Any:
         def conclude(reports: list[bytes]) -> bytes:
             return wire.encode(conclusion([wire.decode(each, kind) for each in reports]))
 
-        return wire.decode(self.line.conclude(wire.encode(own), conclude, lambda each: self._until(each.Test)), result)
+        return wire.decode(self.control.conclude(wire.encode(own), conclude, self._finish), result)
 
     def _until(self, done: Callable[[], object]) -> None:
-        self.session.wait(done, self._recovering)
+        self.job.wait(done, self._recovering)
+
+    def _finish(self, request: MPI.Request) -> None:
+        self._until(request.Test)
 
     # After a failure
 
-    def _note_failure(self, strand: Strand, block: Block, error: BaseException | None) -> None:
-        if strand.deferred is not None:
-            error, strand.deferred, strand.unwound = strand.deferred, None, False
-        if error is None:
-            return
-        if not strand.unwound and not isinstance(error, Unwind):
-            strand.causes, strand.original = exceptions.causes_of(error, self.rank, self.session.host), error
-            # At once, since it may be all that is ever printed if the job is killed from outside.
-            cause = strand.causes[0]
-            if exceptions.verdict_of(error) is None and not block.is_expected(cause.lineage + cause.wrapped):
-                _settings.log.error("collsafe: %s", report.headline(Verdict(strand.causes, block.name)))
-        hidden = error.__context__ if isinstance(error, Unwind) else None
-        if strand.suspect is None and not (hidden is None or isinstance(hidden, Unwind)):
-            strand.suspect = hidden
-            strand.place += f", while handling {type(hidden).__name__}: {first_line(exceptions.message_of(hidden))}"
-        free_frames(block, error)
-
-    def _fail(self, strand: Strand, top: OpenBlock) -> Failed | None:
-        """None if it is a block around this one that has failed."""
-        own, line = self.session, self.line
-        strand.trouble = max(strand.trouble, top.height)
-        if line.refusal is None and strand.trouble == top.height:
-            self._refuse(top)
-            self._await_refusal(line)
-            self._note_refusal()
-        # The vote on the block's own line decides, since that is the one thing that all its ranks have seen.
-        if line.refusal is None or line.refusal.height > top.height:
-            if not any(each.height >= strand.trouble for each in strand.stack[:-1]):
-                own.give_up(None, "the failure is in a wider block, which this rank has not entered")
-            return None
-        lines = self._refuse(top)
-        for each in lines:
-            self._await_refusal(each)
-        final = self._recover(strand, top, lines)
-        failed = Failed(final, strand.original)
-        strand.clear()
-        if final.problem:
-            own.damage = final
-        return failed
-
-    def _refuse(self, top: OpenBlock) -> list[Line]:
+    def _refuse(self, top: OpenBlock) -> list[ControlComm]:
         """Release every rank of the block that waits for this one, or is going to."""
-        own = self.session
-        lines = [each for each in own.lines if each.span <= self.line.span and not each.is_leaving]
-        for each in lines:
+        controls = [each for each in self.job.controls if each.span <= self.control.span and not each.is_leaving]
+        for each in controls:
             if each.refusal is None and each.pending is None:
-                each.cast(ballots.REFUSAL, top.height, needed=each is self.line)
-        own.monitor.spread(self.line, ballots.Stop(self.line.count, top.height))
-        return lines
+                each.cast(ballots.REFUSAL, top.height, needed=each is self.control)
+        self.control.spread_stop(ballots.Stop(self.control.count, top.height))
+        return controls
 
-    def _await_refusal(self, line: Line) -> None:
-        if line.pending is not None:
-            self.session.wait(line.pending.Test, Wait(ballots.VOTE, line))
-            if line.passed():
+    def _await_refusal(self, control: ControlComm) -> None:
+        if control.pending is not None:
+            self.job.wait(control.pending.Test, MpiWait(Awaits.VOTE, control))
+            if control.passed():
                 raise RuntimeError("an exception cut short a vote that then passed")
 
-    def _recover(self, strand: Strand, top: OpenBlock, lines: list[Line]) -> Verdict:
-        own, block = self.session, top.block
-        letters, top.mail = top.mail or Mail(), None
-        mail.cancel_receives(letters, self.line, self._until)
-        problem = ""
+    def _catch_up(self, block: Block) -> FailureReport:
+        job, thread, top = self.job, self.thread, self.job.stack[-1]
+        controls = self._refuse(top)
+        for each in controls:
+            self._await_refusal(each)
+        thread.free_frames()
+        p2p, top.p2p, problem = top.p2p or P2PLog(), None, ""
+        p2p_log.cancel_receives(p2p, self.control, self._until)
         # In the same order on every rank. It is also what keeps a marker from meeting a receive that is still open.
-        for line in sorted(lines, key=lambda line: line.id):
-            refusal, line.refusal = line.refusal, None
+        for control in sorted(controls, key=lambda each: each.id):
+            refusal, control.refusal = control.refusal, None
             if refusal is not None and refusal.subject != ballots.FAREWELL:
-                most, least = line.reduce([line.unvoted, -line.unvoted], MPI.MAX, lambda each: self._until(each.Test))
+                most, least = control.reduce([control.unvoted, -control.unvoted], MPI.MAX, self._finish)
                 if most != -least:
                     problem = "a collective was begun, or broke off, on some ranks of a communicator and not on others"
-        problem = mail.drain(letters, self.line, own.lines, self._until) or problem
-
+        problem = p2p_log.drain(p2p, self.control, job.controls, self._until) or problem
         # A failure on its way through a ``finally`` that holds a collective shows only as a vote that did not pass.
-        if (
-            not self.line.maximum(bool(strand.causes), lambda each: self._until(each.Test))
-            and strand.suspect is not None
-        ):
-            strand.causes, strand.original = exceptions.causes_of(strand.suspect, self.rank, own.host), strand.suspect
+        if not self.control.maximum(bool(thread.causes), self._finish) and thread.suspect is not None:
+            thread.causes, thread.original = exceptions.causes_of(thread.suspect, self.rank, job.host), thread.suspect
+        return self._report(block, problem)
 
-        def draft(accounts: list[Account]) -> Verdict:
-            places = {each.rank: each.place for each in accounts if each.place}
-            found = [] if any(each.causes for each in accounts) else [ballots.crossed(places, {})]
-            return verdict.draft(block.name, accounts, found)
-
-        account = Account(self.rank, strand.causes, strand.place, problem, tuple(block.state.facts()))
-        drafted: Verdict = self._conclude(account, Account, Verdict, draft)
-        own.is_out_of_step |= bool(drafted.problem)
-        problem = "" if drafted.problem else block.state.discard(drafted.facts)
-        prints = () if drafted.problem or problem else tuple(block.state.prints(drafted.facts))
-        consent = Consent(exceptions.raisable_kinds(drafted), problem, prints)
-        final = self._conclude(consent, Consent, Final, lambda consents: verdict.finalize(drafted, consents))
-        return verdict.completed(drafted, final)
+    def _hold_round(self, block: Block, round_: Round, own: FailureReport | RecoveryAck) -> None:
+        now = self.machine.exit
+        event = self._conclude(
+            own, type(own), Event, lambda each: Event(0, rounds.conclude(round_, now, self.ranks, block.name, each))
+        )
+        with self.job.lock:
+            self.machine.hear(Event(now.number, event.body))
+        if round_ is Round.REPORT and now.verdict is not None and now.verdict.problem:
+            self.job.is_out_of_step = True
 
     # For a watchdog
 
     def explain_stall(self, reason: str) -> Verdict | None:
-        return self.session.fatal or self.session.monitor.explain_stall(self.line, reason)
+        return self.job.state.verdict if self.job.state.ended else self.monitor.explain_stall(self.control, reason)
 
     def end(self, verdict: Verdict, ident: int) -> bool:
-        self.session.end(verdict, ident)
-        return True
+        self.job.end(verdict)
+        return self.job.owner.ident == ident

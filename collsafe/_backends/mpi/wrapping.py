@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from . import session
+from . import process
 from .team import MpiTeam
 
 Method = Callable[..., Any]
@@ -19,9 +19,9 @@ class Guarded:
     def _active(self) -> MpiTeam | None:
         """The team, if the calling thread is in a block."""
         team = self._team
-        if team is None or not team.session.strand.stack or team.session.strand.ident != threading.get_ident():
+        if team is None or not team.job.stack or team.job.owner.ident != threading.get_ident():
             return None
-        return None if team.line.is_leaving or session.is_forked() else team
+        return None if team.control.is_leaving or process.is_forked() else team
 
 
 def argument(plain: Method, name: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:

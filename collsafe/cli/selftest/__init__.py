@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from ... import _settings
 from .. import _script
 from . import checks, launchers
 from .runner import Runner
@@ -19,9 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument(
         "--timeout",
-        type=_script.seconds,
-        default=120.0,
-        metavar="SECONDS",
+        type=_script.duration,
+        metavar="DURATION",
         help="how long the start, each check and the exit may take (default: 120)",
     )
     last = parser.add_mutually_exclusive_group()
@@ -31,9 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     try:
+        if _settings.read().disable:
+            raise ValueError("COLLSAFE_DISABLE is set, so there is nothing to test. Unset it.")
         place = launchers.find_place()
     except ValueError as error:
         arguments.parser.error(str(error))
     chosen = [*checks.USUAL, *(each for each in checks.ENDING if getattr(arguments, each.__name__)), checks.teardown]
-    runner = Runner(place, min(arguments.timeout, _LONGEST), arguments.json)
+    runner = Runner(place, min(arguments.timeout or 120.0, _LONGEST), arguments.json)
     return 0 if runner.run(chosen, arguments.device, arguments.backend) else 1

@@ -10,7 +10,7 @@ import os
 import time
 
 from ... import DivergenceError, RankLostError, StallError, agree_raise
-from ..._backends import processes
+from ..._runtime import processes
 from .job import Job
 from .verdicts import NotApplicable, alike, blames_culprit, check, require, require_applicable, survivable
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ... import _settings
-from ..._backends.c10d import internals
+from ..._torch import internals
 from .job import Job, by_text
 
 
@@ -45,7 +45,7 @@ class TorchJob(Job):
     def sum(self, number: float, issued: Callable[[], object] = lambda: None) -> float:
         total = torch.tensor([number], device=self.device)
         # In these modes even an asynchronous collective does not return until all ranks have called it.
-        if blocks := _settings.strict_by_default() or dist.get_debug_level() == dist.DebugLevel.DETAIL:
+        if blocks := _settings.read().strict or dist.get_debug_level() == dist.DebugLevel.DETAIL:
             issued()
         work = dist.all_reduce(total, async_op=True)
         if not blocks:

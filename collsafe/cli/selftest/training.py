@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ... import Step, agreed
-from ..._targets import fsdp
+from ..._step import fsdp
 from .job import Job
 from .verdicts import require, require_blame
 

@@ -1,1 +1,0 @@
-"""Teams over ``torch.distributed``: the tap, the store, stand-ins and abort."""

@@ -1,0 +1,1 @@
+"""What a training step touches, and how to put that back."""

@@ -1,0 +1,62 @@
+"""The pieces of a step's state, and the facts that ranks share about them after a failure."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from .._protocol.messages import Fact
+
+if TYPE_CHECKING:
+    import torch
+
+BACKWARD = Fact("backward")
+"""Gradients may hold something of this step, so all of them must go."""
+KEPT = "kept"
+"""A kind of fact, with a weight's name: no other rank shares it, so its update stays."""
+
+
+class Part:
+    """One piece of the state that a failed step can leave half-done."""
+
+    key = ""
+    """Tells its facts from those of others of its kind."""
+
+    def roots(self) -> list[torch.nn.Module]:
+        """The modules that were named."""
+        return []
+
+    def covered(self) -> list[torch.nn.Module]:
+        """After ``facts``: those, and the wrappers around them that it puts back."""
+        return self.roots()
+
+    def parameters(self) -> Iterator[torch.Tensor]:
+        return (parameter for root in self.roots() for parameter in root.parameters())
+
+    def is_updated_by(self, updater: object) -> bool:
+        """Whether an optimizer, or an engine, changes this part's parameters."""
+        return False
+
+    def begin(self) -> None:
+        """Remember what ``discard`` has to go back to. It runs in every step, so it must be cheap."""
+
+    def resume(self, earlier: Part) -> None:
+        """The step began in an earlier block, and that is where ``discard`` has to go back to."""
+
+    def end(self, passed: bool) -> None:
+        pass
+
+    def facts(self) -> Iterable[Fact]:
+        return ()
+
+    def obstacle(self, facts: Collection[Fact]) -> str:
+        """Why the step cannot be discarded exactly. The same on every rank, since all have the same facts."""
+        return ""
+
+    def discard(self, facts: Collection[Fact]) -> None:
+        pass
+
+
+def values_of(facts: Iterable[Fact], kind: str, owner: str = "") -> set[str]:
+    """What the ranks said. More than one value means that they differ."""
+    return {fact.value for fact in facts if fact.kind == kind and fact.owner == owner}

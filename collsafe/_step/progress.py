@@ -1,0 +1,151 @@
+"""Follow backward passes, wrappers and loss scalers for the steps that are open in this thread."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .._runtime import patches
+from .._runtime.interrupt import calls_users_code
+from .._runtime.patches import Patch
+from .._torch import devices
+from .._torch.internals import never_compiled
+from . import gradients, updates, wrappers
+from .loop import Loop
+from .scaler import ScalerPart
+from .state import StepState
+from .surroundings import Surroundings
+
+_WATCHFUL_PASSES = 4
+"""How many backward passes after a failure have their whole graph searched for a part of the failed step."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.firsts: dict[StepState, int] = {}
+        """For each open step, the sequence number of the first autograd node that could be its own."""
+        self.failed: deque[range] = deque(maxlen=16)
+        self.watchful = 0
+
+
+_thread = _Thread()
+
+
+def _next_node() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def _surroundings() -> list[Surroundings]:
+    return [state.surroundings for state in updates.thread.steps if state.surroundings is not None]
+
+
+def open_step(state: StepState, loop: Loop | None) -> None:
+    """Without a ``loop``, nothing but the target is followed."""
+    _install()
+    wrappers.follow(_running)
+    # A loader's worker has a copy of every model, and trains none.
+    if loop is not None and torch.utils.data.get_worker_info() is None and not devices.is_lost_by_fork():
+        state.surroundings = Surroundings(state.parts, loop, state.team.ranks, state.ignore, _surroundings())
+        state.parts.append(state.surroundings)
+    for part in state.parts:
+        part.begin()
+    _thread.firsts[state] = _next_node()
+    updates.opened(state)
+
+
+def close_step(state: StepState, failed: bool) -> None:
+    updates.closed(state)
+    first = _thread.firsts.pop(state, None)
+    if failed and first is not None:
+        _thread.failed.append(range(first, _next_node()))
+        _thread.watchful = _WATCHFUL_PASSES
+
+
+def _running(wrapper: torch.nn.Module) -> list[Callable[[bool], None]]:
+    return [after for each in _surroundings() if (after := each.running(wrapper))]
+
+
+def _watch_backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(run_backward)
+    @calls_users_code
+    def _engine_run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if _thread.watchful:
+            _refuse_failed_outputs(outputs)
+            _thread.watchful -= 1
+        if kwargs.get("accumulate_grad", True) or _is_for_weights(*args):
+            _before_backward(outputs)
+        return run_backward(outputs, *args, **kwargs)
+
+    return _engine_run_backward
+
+
+@never_compiled
+def _is_for_weights(_: Any = None, __: Any = None, create_graph: bool = False, inputs: Any = (), *rest: Any) -> bool:
+    """Whether ``autograd.grad`` gives what the program may go on to add to its weights' gradients."""
+    return not create_graph and any(isinstance(each, torch.nn.Parameter) for each in inputs)
+
+
+@never_compiled
+def _before_backward(outputs: Any) -> None:
+    for state in updates.thread.steps:
+        state.backward_began = True
+    for state in updates.thread.steps:
+        if state.surroundings is not None:
+            state.surroundings.before_backward(outputs, _next_node() - _thread.firsts.get(state, 0))
+
+
+def _refuse_failed_outputs(outputs: Any) -> None:
+    for node in gradients.nodes_behind(outputs):
+        # Autocast keeps its casts of the weights for as long as its context lasts, whichever step made them.
+        if node.name() != "ToCopyBackward0" and any(node._sequence_nr() in each for each in _thread.failed):
+            raise RuntimeError(
+                "backward() was called on an output of a collsafe.agreed block that failed. That step has been "
+                "discarded on every rank, so go on to the next batch: if step.skipped: continue"
+            )
+
+
+def _watch_scaler(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A scaler is part of the step whether or not the target names it."""
+
+    @functools.wraps(method)
+    @calls_users_code
+    def watched(self: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> Any:
+        for state in updates.thread.steps:
+            if not any(isinstance(part, ScalerPart) and part.scaler is self for part in state.parts):
+                state.parts.append(ScalerPart(self))
+                state.parts[-1].begin()
+        return method(self, *args, **kwargs)
+
+    return watched
+
+
+def _install() -> None:
+    """For each step, since a framework may be imported late."""
+    if (engine := getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)) is not None:
+        patches.replace(Patch.UPDATES, engine, "_take_model_step", updates.around_update)
+    if patches.is_new(Patch.UPDATES):
+        for hook in (
+            register_optimizer_step_pre_hook(never_compiled(updates.before_step)),
+            register_optimizer_step_post_hook(never_compiled(updates.after_step)),
+        ):
+            patches.on_removal(Patch.UPDATES, hook, hook.remove)
+        patches.replace(Patch.BACKWARD, torch.autograd, "_engine_run_backward", _watch_backward)
+        for name in ("scale", "unscale_", "step"):
+            patches.replace(Patch.SCALER, torch.amp.GradScaler, name, _watch_scaler)
+
+
+def _forget_steps() -> None:
+    updates.thread.steps.clear()
+    updates.everywhere.clear()
+
+
+if hasattr(os, "register_at_fork"):  # A single process on Windows may use blocks.
+    os.register_at_fork(after_in_child=_forget_steps)

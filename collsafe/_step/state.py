@@ -1,0 +1,140 @@
+"""One training step: how far it has come, the vote before its update, and discarding it after a failure."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .._imports import load
+from .._protocol import exceptions
+from .._protocol.messages import Fact, Print
+from .._protocol.verdict import UPDATED
+from .._runtime.block import Block, TrainingState
+from .._runtime.team import Team
+from .ignored import ids_of
+from .part import BACKWARD, Part
+
+if TYPE_CHECKING:
+    import torch
+
+    from .surroundings import Surroundings
+
+_UPDATING, _UPDATES = Fact("updating"), "updates"
+
+Inspection = Callable[[Callable[[], None]], None]
+"""Runs before the vote on an update, and may raise. It is given a function that waits for the other ranks."""
+
+
+class TargetState(TrainingState):
+    """A target's tensors, for a block that resets nothing."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = list(parts)
+
+    def roots(self) -> list[torch.nn.Module]:
+        return [root for part in self.parts for root in part.roots()]
+
+    def buffers(self) -> Iterable[torch.Tensor]:
+        return (buffer for root in self.roots() for buffer in root.buffers())
+
+    def buffer_storages(self) -> Sequence[Any]:
+        return [storage for root in self.roots() for storage in load("_step.buffers").storages(root)]
+
+    def weights(self) -> Iterator[torch.Tensor]:
+        ignored = self.ignored()
+        return (each for each in load("_step.inventory").weights(self.roots()) if id(each) not in ignored)
+
+    def prints(self, facts: Collection[Fact]) -> Iterable[Print]:
+        if not sys.modules.get("torch"):
+            return ()
+        replicas, ignored = load("_step.replicas"), self.ignored()
+        found: Iterable[Print] = replicas.prints(e for e in self._replicas(facts) if id(e.tensor) not in ignored)
+        return found
+
+    def _replicas(self, facts: Collection[Fact]) -> Iterable[Any]:
+        found: Iterable[Any] = load("_step.replicas").of_the_process(self.roots())
+        return found
+
+
+class StepState(TargetState):
+    discards = True
+
+    def __init__(
+        self, parts: Sequence[Part], team: Team, timeout: float, ignore: Sequence[object], drops_window: bool
+    ) -> None:
+        """With ``drops_window``, any failure costs the gradients, whether or not backward had begun."""
+        super().__init__(parts)
+        self.team, self.ignore = team, ignore
+        self._timeout = timeout
+        self.backward_began = drops_window
+        self.inspect: Inspection | None = None
+        self.surroundings: Surroundings | None = None
+        self.updating = False
+        self.updates: Counter[tuple[int, ...]] = Counter({team.ranks: 0})
+        """By the ranks that took them."""
+        self.updated_in_backward = False
+
+    def buffers(self) -> Iterable[torch.Tensor]:
+        return self.surroundings.buffers() if self.surroundings else super().buffers()
+
+    def buffer_storages(self) -> Sequence[Any]:
+        return self.surroundings.buffers_at_entry() if self.surroundings else super().buffer_storages()
+
+    def ignored(self) -> Container[int]:
+        return ids_of(self.ignore) if self.ignore else ()
+
+    def wrote(self, tensors: Sequence[torch.Tensor], alike_on: tuple[int, ...]) -> None:
+        if self.surroundings is not None:
+            self.surroundings.wrote(tensors, alike_on)
+
+    def _replicas(self, facts: Collection[Fact]) -> Iterable[Any]:
+        return self.surroundings.replicas(facts) if self.surroundings else super()._replicas(facts)
+
+    def harm(self) -> Callable[[TrainingState], bool]:
+        if not sys.modules.get("torch"):
+            return super().harm()
+        # Any other obstacle may lie outside the target.
+        harm = load("_step.harm").Harm(_parameters(self) if self.updating else [])
+        return lambda later: harm.reaches(_parameters(later))
+
+    def is_updated_by(self, updater: object) -> bool:
+        return any(part.is_updated_by(updater) for part in self.parts)
+
+    def vote(self, site: str, team: Team) -> None:
+        """Returns once every rank of ``team`` has come this far. It is an empty block inside the step's own."""
+        block = Block("the update", self._timeout, False, TrainingState(), site)
+        team.enter(block)
+        failed = team.leave(block, None)
+        if failed is not None:
+            raise exceptions.for_rank(*failed)
+
+    def facts(self) -> Iterator[Fact]:
+        for ranks, count in self.updates.items():
+            yield Fact(_UPDATES, str(count), "" if ranks == self.team.ranks else str(hash(ranks)))
+        own = {
+            BACKWARD: self.backward_began,
+            _UPDATING: self.updating or self.updated_in_backward,
+            UPDATED: self.updates.total(),
+        }
+        yield from (fact for fact, holds in own.items() if holds)
+        for part in self.parts:
+            yield from part.facts()
+
+    def discard(self, facts: Collection[Fact]) -> str:
+        facts = frozenset(facts)
+        if _UPDATING in facts:
+            return "the failure came during the update, so the weights and the optimizer's state are half-changed"
+        counts = [each.owner for each in facts if each.kind == _UPDATES]
+        if len(counts) > len(set(counts)):
+            return "some ranks have updated their weights and others have not"
+        obstacle = next(filter(None, (part.obstacle(facts) for part in self.parts)), "")
+        if not obstacle:
+            for part in self.parts:
+                part.discard(facts)
+        return obstacle
+
+
+def _parameters(state: TrainingState) -> list[torch.Tensor]:
+    return [each for part in state.parts for each in part.parameters()] if isinstance(state, TargetState) else []

@@ -1,0 +1,95 @@
+"""Strict mode: the first rank to reach a position says what it issues there, and the others check before they do.
+
+Nobody waits for anybody, so asynchronous code stays asynchronous. A rank that differs never issues its operation,
+and catch-up answers the one that was issued.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+
+from .._protocol import compare, timing, wire
+from .._protocol.ledger import Ledger
+from .._protocol.messages import Alarm, Intent
+from .._protocol.ops import Channel, Op
+from .._runtime.system import Waker
+from .._runtime.team import Agreement
+from .access import StoreAccess
+from .client import Store, StoreLost
+from .monitor import StoreMonitor
+
+
+class Strictness:
+    def __init__(self, team: Agreement, ledger: Ledger, monitor: StoreMonitor, access: StoreAccess) -> None:
+        self._team, self._ledger, self._monitor, self._access = team, ledger, monitor, access
+        monitor.spent_keys = self._take_keys
+        self._lock = threading.Lock()
+        """Over the connection, since autograd's threads issue collectives too. Never taken under the job's lock."""
+        self._connection: tuple[Store, Waker] | None = None
+        self._claimed: list[tuple[Channel, int, str]] = []
+
+    def check(self, channel: Channel, op: Op) -> None:
+        team, job, keys = self._team, self._team.job, self._monitor.keys
+        if keys is None or team.machine.exit.is_frozen or team.thread.is_leaving:
+            return
+        own = Intent(job.rank, job.host, op)
+        position = self._ledger.next_position(channel)
+        key = keys[f"strict/{channel.group}/{channel.backend}/{position}"]
+        deadline = time.monotonic() + timing.WITHDRAWAL_WAIT  # A claim is withdrawn if torch refuses its operation.
+        try:
+            while True:
+                with self._lock:
+                    first = wire.decode(self._store().claim(key, wire.encode(own)), Intent)
+                    if first.rank == own.rank:
+                        self._claimed.append((channel, position, key))
+                        return
+                cause = compare.find_mismatch(first, own)
+                if cause is None or time.monotonic() > deadline:
+                    break
+                time.sleep(timing.POLL)
+        except (StoreLost, wire.MalformedRecord) as error:
+            self._monitor.report_trouble(error)
+            raise job.stop(team.thread, "") from None
+        if cause is not None:
+            with job.lock:
+                team.thread.causes += (cause,)
+                team.machine.raise_alarm(Alarm(team.machine.depth))
+                self._monitor.waker.wake()
+                raise team.thread.unwind()
+
+    def withdraw(self, channel: Channel) -> None:
+        """The operation that was checked last on ``channel`` was not issued after all."""
+        position = self._ledger.next_position(channel)
+        with self._lock, contextlib.suppress(StoreLost):
+            if self._claimed and self._claimed[-1][:2] == (channel, position):
+                self._store().delete([self._claimed.pop()[2]])
+
+    def _store(self) -> Store:
+        if self._connection is None:
+            waker = self._team.job.system.waker()
+            self._connection = self._access.connect(waker, self._patience), waker
+        return self._connection[0]
+
+    def _patience(self) -> None:
+        self._monitor.lookout.store_is_silent(to_thread=True)
+        if self._team.job.state.aborted:
+            raise StoreLost("no reply")
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self._claimed)
+
+    def _take_keys(self, everything: bool) -> list[str]:
+        """The keys that no rank will look at again, for the caller to delete."""
+        done = [each for each in self._claimed if everything or self._ledger.is_settled(*each[:2])]
+        if done:
+            with self._lock:
+                gone = set(done)
+                self._claimed = [each for each in self._claimed if each not in gone]
+        return [key for _, _, key in done]
+
+    def close(self) -> None:
+        for part in self._connection or ():
+            part.close()

@@ -1,0 +1,65 @@
+"""What collsafe remembers of a process group, without keeping it alive."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any
+
+import torch.distributed as dist
+
+from . import internals
+
+
+class Group:
+    def __init__(self, name: str, ranks: tuple[int, ...], own_rank: int = 0) -> None:
+        self.name = name
+        self.ranks = ranks
+        """Global ranks, by group rank. Empty for a group that was made without ``torch.distributed`` knowing."""
+        self.own_rank = own_rank
+        self.backends: dict[str, str] = {}
+        """By device type."""
+        self.has_registered_memory = False
+
+
+_known: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDictionary()
+
+
+def describe(process_group: dist.ProcessGroup) -> Group:
+    group = _known.get(process_group)
+    if group is None:
+        try:
+            ranks = tuple(dist.get_process_group_ranks(process_group))
+        except (KeyError, ValueError, RuntimeError):
+            return Group("unregistered", ())  # Not remembered: torch may be in the midst of registering it.
+        group = _known[process_group] = Group(process_group.group_name, ranks, process_group.rank())
+    return group
+
+
+def backend_for(group: Group, process_group: dist.ProcessGroup, device: str) -> str:
+    name = group.backends.get(device)
+    if name is None:
+        name = group.backends[device] = internals.backend_name(internals.backend_of(process_group, device))
+    return name
+
+
+def note_registered_memory(backend: object) -> None:
+    for process_group in internals.registered_groups():
+        if any(each is backend for each in internals.backends(process_group).values()):
+            describe(process_group).has_registered_memory = True
+
+
+def live(name: str) -> Any:
+    group = by_name().get(name)
+    if group is None:
+        raise RuntimeError("a peer is using a process group that this rank has destroyed")
+    return group
+
+
+def timeout_of(name: str, device: str) -> float:
+    group = by_name().get(name)
+    return math.inf if group is None else internals.timeout_of(internals.backend_of(group, device))
+
+
+def by_name() -> dict[str, dist.ProcessGroup]:
+    return {process_group.group_name: process_group for process_group in internals.registered_groups()}
