@@ -1,63 +1,77 @@
-/* The vote, the alarm and catch-up of protocol.md, for three ranks and two blocks with one collective each.
+/* The vote, the audit, the alarm and catch-up of protocol.md, for three ranks and two blocks with one collective each.
  *
- * Any rank may fail before or after its collective, leave it unawaited, or be interrupted after it has voted.
- * Rank 1 votes through rank 0, its host's hub. Account and consent are one round here. Ranks and the store never die.
+ * Any rank may fail before or after its collective, leave it unawaited, or be interrupted after it has voted. In the
+ * first block a reset may hide whether a ballot was counted, and a second alarm may come. Rank 1 votes through rank 0,
+ * its host's relay. Ranks and the store never die.
+ *
+ * Each move(before, event, after) is a row of PHASES in collsafe/_protocol/machine.py. A test compares the two.
  * spin checks the assertions, and that every process ends. Each WITHOUT_ flag takes a safeguard away, and must fail.
  */
 #define N 3
 #define BLOCKS 2
-#define ALARM 1
-#define PLAN 2
-#define RELEASE 3
-#define FINAL 4
-#define PASSED 1
-#define FAILED 2
 #define all_issued(k) (issued[0] >= k && issued[1] >= k && issued[2] >= k)
 
-/* The store */
-byte votes[BLOCKS], objections[BLOCKS], log[BLOCKS], filed[BLOCKS];
-bool gate[BLOCKS], handed_in[BLOCKS];
+/* In rising order, from OPEN. */
+mtype = { FAILED, ACKED, DRAFTED, REPORTED, RELEASED, READY, PLANNED, FROZEN, ALARMED, PASSED, AUDITED, AUDITING, OPEN };
+
+/* The store. An event can be posted only by a rank that has heard all before it, so the log is a set. */
+#define Audit 1
+#define Passed 2
+#define Alarm 4
+#define Again 8
+#define Plan 16
+#define Release 32
+#define Draft 64
+#define Final 128
+byte votes[BLOCKS], log[BLOCKS], filed[BLOCKS];
+bool objected[BLOCKS], gate[BLOCKS], handed_in[BLOCKS], exposes[BLOCKS];
 byte most[BLOCKS];  /* In the plan: the longest of the frozen ledgers. */
 
-/* Each rank. Those from `heard` on are for its current block. */
+/* Each rank. Those from `phase` on are for its current block. */
 byte block[N], issued[N];
-bool inside[N];
-byte heard[N], reported[N];
-bool wanted[N], objected[N], shut[N], exposed[N], caught_up[N];
+mtype phase[N] = OPEN;
+bool inside[N], voted[N], alarm[N], audit[N], shut[N], heard_again[N], exposed[N];
 
 /* For the checks alone */
 bool filler[BLOCKS], raised[BLOCKS];
-byte outcome[BLOCKS];
+mtype outcome[BLOCKS];
 
 #define m block[me]
-#define frozen (reported[me] >= ALARM)
+#define logged(event) ((log[m] & event) != 0)
+#define frozen (phase[me] >= FROZEN)
+#define alarmed (phase[me] >= ALARMED)
+#define move(before, event, after) assert(phase[me] == before); phase[me] = after
 
 inline leave(how) {
     assert(outcome[m] == 0 || outcome[m] == how);  /* One outcome. */
     assert(how == FAILED || !raised[m]);           /* No failure is lost. */
     assert(how == FAILED || !filler[m]);
     outcome[m] = how;
-    heard[me] = 0; reported[me] = 0; inside[me] = false;
-    wanted[me] = false; objected[me] = false; shut[me] = false; exposed[me] = false; caught_up[me] = false;
+    inside[me] = false; voted[me] = false; alarm[me] = false; audit[me] = false; shut[me] = false;
+    heard_again[me] = false; exposed[me] = false;
     m++;
     if  /* Once all have left a block, forget it. */
     :: block[0] >= m && block[1] >= m && block[2] >= m ->
-        votes[m - 1] = 0; objections[m - 1] = 0; log[m - 1] = 0; most[m - 1] = 0; outcome[m - 1] = 0;
-        gate[m - 1] = false; handed_in[m - 1] = false; filler[m - 1] = false; raised[m - 1] = false
+        votes[m - 1] = 0; objected[m - 1] = false; log[m - 1] = 0; most[m - 1] = 0; outcome[m - 1] = 0;
+        gate[m - 1] = false; handed_in[m - 1] = false; exposes[m - 1] = false;
+        filler[m - 1] = false; raised[m - 1] = false
     :: else
     fi
 }
 
 inline cast(count) {
-    votes[m] = votes[m] + count;
-    opens = votes[m] == N && objections[m] == 0
+    if
+    :: votes[m] = votes[m] + count; opens = votes[m] == N && !objected[m]
+    :: m == 0 -> votes[m] = votes[m] + count; audit[me] = true  /* The reply is lost. */
+    :: m == 0 -> audit[me] = true                               /* The ballot is. */
+    fi;
+    voted[me] = true
 }
 
-inline file() {
-    reported[me]++;
+inline file(conclusion) {
     filed[m]++;
     if
-    :: filed[m] == N -> filed[m] = 0; log[m]++
+    :: filed[m] == N -> filed[m] = 0; log[m] = log[m] | conclusion
     :: else
     fi
 }
@@ -85,42 +99,55 @@ proctype thread(byte me) {
            }
         fi;
         if
-        :: atomic { heard[me] -> goto stop }
+        :: atomic { alarmed -> goto stop }
         :: else
         fi;
         if
-        :: me == 1 -> handed_in[m] = true
-        :: me == 2 -> atomic { cast(1) }
+        :: atomic { me == 1 -> handed_in[m] = true; voted[me] = true }
+        :: atomic { me == 2 -> cast(1) }
         :: me == 0 ->
             if
             :: atomic { handed_in[m] -> cast(2) }
-            :: shut[me] || wanted[me]
-            :: wanted[me] = true  /* Ctrl-C, while it holds its follower's ballot. */
+            :: alarmed
+            :: alarm[me] = true  /* Ctrl-C, while it holds its follower's ballot. */
             fi
         fi;
         if
         :: atomic { opens -> gate[m] = true; opens = false }
-        :: atomic { opens -> wanted[me] = true; opens = false }  /* Ctrl-C, before it could open the gate. */
+        :: atomic { opens -> alarm[me] = true; opens = false }  /* Ctrl-C, before it could open the gate. */
         :: !opens
-        :: !opens -> wanted[me] = true  /* Ctrl-C, while it waits. */
+        :: atomic { !opens -> alarm[me] = true }                /* Ctrl-C, while it waits. */
         fi;
-        if
-        :: atomic { gate[m] && !heard[me] -> leave(PASSED); goto next }
-        :: heard[me] -> goto stop
-        fi;
-fail:   atomic { raised[m] = true; wanted[me] = true }
+        atomic {
+            if
+            :: gate[m] && !alarmed -> move(OPEN, GateOpened, PASSED)
+            :: phase[me] == PASSED
+            :: alarmed -> goto stop
+            fi;
+            move(PASSED, Left, OPEN);
+            leave(PASSED);
+            goto next
+        }
+fail:   atomic { raised[m] = true; alarm[me] = true }
 stop:   atomic {
-            heard[me] >= RELEASE;
+            phase[me] == RELEASED;
             if
             :: issued[me] < most[m] -> issued[me]++; filler[m] = true
             :: else
             fi;
-            caught_up[me] = true
+            move(RELEASED, REPORT, REPORTED);
+            file(Draft)
         }
         atomic {
-            heard[me] == FINAL;
+            phase[me] == DRAFTED;
+            move(DRAFTED, ACK, ACKED);
+            file(Final)
+        }
+        atomic {
+            phase[me] == FAILED;
             assert(issued[me] == most[m]);
             issued[me] = m + 1;  /* Positions count afresh. */
+            move(FAILED, Left, OPEN);
             leave(FAILED)
         }
 next:   skip
@@ -130,38 +157,63 @@ next:   skip
 proctype monitor(byte me) {
     do
     :: m == BLOCKS -> break
-    :: atomic { m < BLOCKS && heard[me] < log[m] -> heard[me]++; shut[me] = true }
+    :: atomic {
+        m < BLOCKS && (alarm[me] || audit[me]) && phase[me] == OPEN && !shut[me] && !gate[m];
 #ifdef WITHOUT_OBJECTION
-    :: atomic { wanted[me] && !shut[me] -> shut[me] = true }
+        shut[me] = true
 #else
-    :: atomic {
-           wanted[me] && !shut[me] && !objected[me];
-           objected[me] = true;
-           objections[m]++;
-           if
-           :: votes[m] < N -> shut[me] = true
-           :: votes[m] == N && objections[m] == 1 -> gate[m] = true
-           :: else
-           fi
-       }
+        if
+        :: votes[m] == N && !objected[m] -> gate[m] = true
+        :: else -> objected[m] = true; shut[me] = true
+        fi
 #endif
-    :: atomic { wanted[me] && shut[me] && log[m] == 0 -> log[m] = ALARM }
+       }
+    :: atomic { audit[me] && !alarm[me] && shut[me] && log[m] == 0 -> log[m] = Audit }
+    :: atomic { alarm[me] && shut[me] && log[m] < Passed -> log[m] = log[m] | Alarm; filed[m] = 0 }
+    :: atomic { m == 0 && me == 2 && phase[me] == ALARMED && !logged(Again) -> log[m] = log[m] | Again }
+
+    :: atomic { m < BLOCKS && phase[me] == OPEN && logged(Audit) -> shut[me] = true; move(OPEN, Audit, AUDITING) }
     :: atomic {
-           heard[me] == ALARM && reported[me] == 0 && inside[me];
-           most[m] = (issued[me] > most[m] -> issued[me] : most[m]);
-           file()
+        phase[me] == AUDITING && voted[me];
+        move(AUDITING, AUDIT, AUDITED);
+        if
+        :: !logged(Alarm) -> file(Passed)
+        :: else
+        fi
+       }
+    :: atomic { phase[me] == AUDITED && logged(Passed) -> move(AUDITED, Passed, PASSED) }
+
+    :: atomic { m < BLOCKS && phase[me] == OPEN && logged(Alarm) && !logged(Audit) -> move(OPEN, Alarm, ALARMED) }
+    :: atomic { phase[me] == AUDITING && logged(Alarm) -> move(AUDITING, Alarm, ALARMED) }
+    :: atomic { phase[me] == AUDITED && logged(Alarm) -> move(AUDITED, Alarm, ALARMED) }
+    :: atomic { phase[me] == ALARMED && logged(Again) && !heard_again[me] -> heard_again[me] = true; move(ALARMED, Alarm, ALARMED) }
+    :: atomic { phase[me] == FROZEN && logged(Again) && !heard_again[me] -> heard_again[me] = true; move(FROZEN, Alarm, FROZEN) }
+    :: atomic {
+        phase[me] == ALARMED && inside[me];
+        most[m] = (issued[me] > most[m] -> issued[me] : most[m]);
+        move(ALARMED, FREEZE, FROZEN);
+        file(Plan);
+        exposes[m] = logged(Plan) && most[m] > m && !all_issued(m + 1)
        }
     :: atomic {
-           heard[me] == PLAN && reported[me] == 1;
+        phase[me] == FROZEN && logged(Plan) && heard_again[me] == logged(Again);
+        move(FROZEN, Plan, PLANNED);
 #ifndef WITHOUT_READY
-           exposed[me] = issued[me] == m + 1 && !all_issued(m + 1);
+        exposed[me] = exposes[m] && issued[me] == m + 1;
 #endif
-           file()
+        if
+        :: !exposes[m] -> move(PLANNED, Release, RELEASED)
+        :: else
+        fi
        }
-    :: atomic { heard[me] == RELEASE && reported[me] == 2 && caught_up[me] -> file() }
+    :: atomic { phase[me] == PLANNED -> move(PLANNED, READY, READY); file(Release) }
+    :: atomic { phase[me] == READY && logged(Release) -> move(READY, Release, RELEASED) }
+    :: atomic { phase[me] == REPORTED && logged(Draft) -> move(REPORTED, Draft, DRAFTED) }
+    :: atomic { phase[me] == ACKED && logged(Final) -> move(ACKED, Final, FAILED) }
     od
 }
 
 init {
+    assert(OPEN < ALARMED && ALARMED < FROZEN);
     atomic { run thread(0); run thread(1); run thread(2); run monitor(0); run monitor(1); run monitor(2) }
 }

@@ -1,7 +1,12 @@
 """One process behaves as many do."""
 
+import builtins
 import math
 import pickle
+import signal
+import sys
+import threading
+import time
 import traceback
 from datetime import timedelta
 
@@ -11,6 +16,7 @@ import torch
 import collsafe
 
 from .awkward import AWKWARD
+from .contract.wires import until
 
 BLOCKS = [collsafe.agree_raise, collsafe.agreed]
 
@@ -107,11 +113,83 @@ def test_misuse(misuse, kind, advice):
         misuse()
 
 
-@pytest.mark.parametrize(
-    ("name", "value", "kind"),
-    [("COLLSAFE_TIMEOUT", "soon", ValueError), ("COLLSAFE_STRICT", "2", ValueError), ("WORLD_SIZE", "2", RuntimeError)],
-)
-def test_an_error_names_the_variable_behind_it(name, value, kind, monkeypatch):
-    monkeypatch.setenv(name, value)
-    with pytest.raises(kind, match=name), collsafe.agree_raise():
+def test_one_of_several_ranks_is_not_guarded_on_its_own(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="WORLD_SIZE"), collsafe.agree_raise():
         pass
+
+
+def train(model, optimizer=None, target=True):
+    with collsafe.agreed(model if target else None):
+        model(torch.ones(2)).sum().backward()
+        (optimizer or torch.optim.SGD(model.parameters(), 0.1)).step()
+
+
+def interrupt_an_update():
+    optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 2)).parameters(), 0.1)
+    optimizer.register_step_post_hook(lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    with pytest.raises(KeyboardInterrupt):
+        train(model, optimizer)
+    return model
+
+
+@pytest.mark.ranks(1)
+def test_after_ctrl_c_other_models_train_and_the_damaged_one_is_refused():
+    older, damaged = torch.nn.Linear(2, 2), interrupt_an_update()
+    for target in (True, False):
+        with pytest.raises(collsafe.RankError, match="half-changed") as info:
+            train(damaged, target=target) if target else collsafe.any_rank(True)
+        assert not info.value.recoverable
+    train(older)
+    interrupt_an_update()
+    fresh = torch.nn.Linear(2, 2)
+    for _ in collsafe.together(range(2)):
+        train(fresh, target=False)
+        train(fresh)
+    with pytest.raises(collsafe.RankError, match="half-changed"):
+        train(torch.nn.Sequential(damaged, torch.nn.Linear(2, 2)))
+
+
+def test_a_busy_block_logs_its_stack_and_goes_on_and_no_thread_stays(caplog):
+    def has_monitor():
+        return any(each.name == "collsafe-monitor" for each in threading.enumerate())
+
+    with collsafe.agree_raise(timeout=0.1):
+        until(lambda: len(caplog.records) > 1)
+    assert "has been busy or stuck in the block for" in caplog.text and "until(lambda: len(caplog" in caplog.text
+    until(lambda: not has_monitor())
+
+
+def test_a_watchdog_reaches_the_users_code_beneath_collsafes_and_lets_ctrl_c_through():
+    def stuck(*_):
+        until(lambda: False, 5)
+
+    model = torch.nn.Linear(2, 2)
+    optimizer, output = torch.optim.SGD(model.parameters(), 0.1), torch.ones(1, requires_grad=True) * 2
+    output.register_hook(stuck)
+    for work in (lambda: list(collsafe.together(iter(stuck, 0))), lambda: optimizer.step(stuck), output.backward):
+        with pytest.raises(collsafe.StallError) as info, collsafe.Watchdog(0.2), collsafe.agreed(model):
+            work()
+        assert "never came true" not in "".join(traceback.format_exception(info.value))
+    with pytest.raises(KeyboardInterrupt), collsafe.Watchdog(0.2):
+        try:
+            raise collsafe.RankError
+        except collsafe.RankError:
+            time.sleep(0.6)  # A handler is not interrupted, so the watchdog still owes its error.
+            raise KeyboardInterrupt from None
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="exception groups need Python 3.11")
+def test_an_exception_group_keeps_every_class_of_its_members():
+    class Tasks(builtins.ExceptionGroup):
+        def __new__(cls, errors):
+            return super().__new__(cls, "tasks", errors)
+
+        def derive(self, errors):
+            return Tasks(errors)
+
+    with pytest.raises(Tasks) as info, collsafe.agree_raise():
+        raise Tasks([*map(ValueError, range(1000)), KeyError("last")])
+    for error in (info.value, pickle.loads(pickle.dumps(info.value))):
+        matched, rest = error.split(KeyError)
+        assert [str(each) for each in (*matched.exceptions, *rest.exceptions)] == ["'last'", "0"]

@@ -1,6 +1,7 @@
 """The package as a whole: what importing it costs, how it is layered, and that it installs."""
 
 import ast
+import graphlib
 import shutil
 import subprocess
 import sys
@@ -9,19 +10,26 @@ from pathlib import Path
 
 import pytest
 
+from collsafe._protocol import machine
+
 from .multiproc.support import run
 
 ROOT = Path(__file__).parent.parent
 CUDA = {"cuda", "is_cuda"}
 LAYERS = [
-    {"errors", "_settings", "_hooks", "_imports"},
+    {"errors", "_trace", "_imports"},
     {"_protocol"},
+    {"_settings"},
+    {"_runtime"},
+    {"_store"},
+    {"_torch"},
     {"_backends"},
+    {"_step"},
     {"_targets"},
     {"blocks", "watchdog", "finite", "loops", "_exchange", "_signals", "_skips"},
     {"integrations"},
-    {"__init__"},
     {"testing"},
+    {"__init__"},
     {"cli"},
     {"__main__"},
 ]
@@ -35,7 +43,11 @@ def test_importing_is_light(module):
     assert run("-c", code).stdout == "[] 1\n"
 
 
+FILES = {path.relative_to(ROOT).with_suffix("").parts: path for path in (ROOT / "collsafe").rglob("*.py")}
+
+
 def imports(path):
+    """Also those in functions, those for type checking, and those by name."""
     package = path.relative_to(ROOT).parts[:-1]
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
@@ -43,19 +55,46 @@ def imports(path):
         elif isinstance(node, ast.ImportFrom):
             base = package[: len(package) - node.level + 1] if node.level else ()
             yield from ((*base, *filter(None, (node.module or "").split(".")), alias.name) for alias in node.names)
+        elif isinstance(node, ast.Constant) and (name := ("collsafe", *str(node.value).split("."))) in FILES:
+            yield from [name] * (len(name) > 2)
 
 
-def layer(name):
-    return next((index for index, names in enumerate(LAYERS) if name in names), 4)
+def own_imports(path):
+    for name in imports(path):
+        if name[0] == "collsafe":
+            yield next(
+                each for each in (name, (*name, "__init__"), name[:-1], (*name[:-1], "__init__")) if each in FILES
+            )
 
 
-def test_imports_run_one_way():
-    for path in (ROOT / "collsafe").rglob("*.py"):
-        own = path.relative_to(ROOT / "collsafe").parts[0].removesuffix(".py")
-        for name in imports(path):
-            assert name[0] != "collsafe" or layer(name[1]) <= layer(own), f"{path} imports {name}"
-            if own == "_protocol":
-                assert name[0] not in ("torch", "os", "socket", "time", "threading"), f"{path} imports {name}"
+def layer(file):
+    return next(index for index, names in enumerate(LAYERS) if file[1] in names)
+
+
+def test_imports_run_one_way_with_no_circle_between_files():
+    graph = {file: set(own_imports(path)) for file, path in FILES.items()}
+    graphlib.TopologicalSorter(graph).prepare()
+    assert [(file, other) for file in graph for other in graph[file] if layer(other) > layer(file)] == []
+
+
+def test_the_protocol_does_no_io_and_the_store_knows_no_torch():
+    barred = {"_protocol": {"torch", "os", "socket", "time", "threading"}, "_store": {"torch"}}
+    for file, path in FILES.items():
+        assert barred.get(file[1], set()).isdisjoint(name[0] for name in imports(path)), path
+
+
+def test_only_the_state_machine_writes_its_state():
+    fields = {*machine.BlockExit.__slots__, "exit", "depth", "at_exit", "is_abandoned", "health", "ended", "aborted"}
+    core = [
+        path for file, path in FILES.items() if file[1] in ("_protocol", "_runtime", "_store", "_torch", "_backends")
+    ]
+    writers = {
+        path.name
+        for path in core
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and node.attr in fields
+    }
+    assert writers == {"machine.py"}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -1,10 +1,6 @@
-"""One outcome for each block, in every interleaving."""
-
-import itertools
+"""The pure parts of the protocol."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from collsafe._protocol import catchup, compare, report, verdict
 from collsafe._protocol.ledger import MAX_CHANNELS, MAX_OPS, Ledger
@@ -13,66 +9,6 @@ from collsafe._protocol.ops import Call, Channel, Op
 from collsafe._protocol.tally import Standing, Tally
 from collsafe._protocol.text import name_ranks
 from collsafe._protocol.wire import encode
-
-from .simulation import World
-
-
-@st.composite
-def programs(draw):
-    size, names = draw(st.integers(2, 4)), itertools.count()
-    groups = st.sets(st.integers(0, size - 1), min_size=2).map(lambda ranks: tuple(sorted(ranks)))
-
-    def block(depth):
-        body = []
-        kinds = ["sync", "async", "fail"] + ["block"] * (depth < 3)
-        for kind in draw(st.lists(st.sampled_from(kinds), max_size=4)):
-            if kind == "block":
-                body.append(block(depth + 1))
-            elif kind == "fail":
-                body.append((kind, draw(st.integers(0, size - 1)), str(next(names))))
-            else:
-                body.append((kind, draw(groups), next(names)))
-        return "block", f"b{next(names)}", body
-
-    return size, [block(1) for _ in range(draw(st.integers(1, 4)))]
-
-
-def own_failures(body):
-    return {statement[2] for statement in body if statement[0] == "fail"}
-
-
-@given(programs(), st.integers(0, 2**32))
-def test_every_rank_leaves_every_block_the_same_way(case, seed):
-    size, program = case
-    world = World(size, program, seed)
-    assert world.run(), "the ranks hung"
-    outcomes = world.ranks[0].outcomes
-    assert all(rank.outcomes == outcomes for rank in world.ranks)
-    for _, name, body in program:
-        assert (outcomes[name] == "passed") == (not own_failures(body))
-        assert outcomes[name] == "passed" or own_failures(body) & {cause.message for cause in outcomes[name].causes}
-    for group, by_rank in world.issued.items():
-        assert len({tuple(size for size, _ in by_rank[rank]) for rank in group}) == 1
-
-
-@given(programs(), st.integers(0, 2**32))
-def test_an_objection_that_races_the_last_vote_splits_nothing(case, seed):
-    size, program = case
-    world = World(size, program, seed, impatient=True)
-    assert world.run(), "the ranks hung"
-    for name in {name for rank in world.ranks for name in rank.outcomes}:
-        outcomes = [rank.outcomes.get(name, "fatal") for rank in world.ranks]
-        assert outcomes == [outcomes[0]] * size
-
-
-def test_the_simulation_notices_a_split_verdict(monkeypatch):
-    def count_votes_only(self, total):
-        return Standing.PASSED if self._read(total)[0] == self._size else Standing.OPEN
-
-    monkeypatch.setattr(Tally, "after_ballot", count_votes_only)
-    worlds = [World(3, [("block", str(n), []) for n in range(4)], seed, impatient=True) for seed in range(200)]
-    assert any(not world.run() or world.ranks[0].outcomes != world.ranks[1].outcomes for world in worlds)
-
 
 WORLD = Channel("0", "gloo")
 
@@ -102,8 +38,8 @@ def test_shares_cancel_only_when_ledgers_are_equal(size):
         return sum(tally.ballot(ledger.share(["step"])) for ledger in ledgers)
 
     assert total(None) < 2**63
-    assert tally.after_ballot(total(None)) is Standing.PASSED
-    assert tally.after_ballot(total(0)) is tally.after_ballot(total(size - 1)) is Standing.UNEVEN
+    assert tally.standing(total(None)) is Standing.PASSED
+    assert tally.standing(total(0)) is tally.standing(total(size - 1)) is Standing.UNEVEN
 
 
 def test_the_ledger_is_bounded_and_still_tells_an_old_difference():

@@ -15,6 +15,7 @@ from .._protocol import timing
 from .._runtime.system import System, Waker
 from .._settings import log
 from .client import Connection, Patience, Store, StoreLost, patient_for
+from .host_relay import HostRelay
 
 _IDENTITY = "collsafe/identity"
 """Random. After a restart another store may listen on the same port, with none of this job's keys."""
@@ -43,6 +44,7 @@ class StoreAccess:
         """The other ranks that are out of reach when the store is."""
         self._pid, self._token = os.getpid(), f"{os.urandom(8).hex()}]".encode()
         self._is_guest, self._renewed_at = False, -math.inf
+        self.relay: Callable[[str], HostRelay] = HostRelay
         self._identity = b""
         self._resets: dict[str, object] = {}
         # If it is lost already, the monitor finds that too, and says so.

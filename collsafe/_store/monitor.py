@@ -158,7 +158,7 @@ class StoreMonitor(Monitor):
 
         def signing(keys: Keys) -> None:
             self.relay.close()
-            self.relay = HostRelay(keys.prefix if len(team.ranks) > 2 else "")  # Between two it would only add a hop.
+            self.relay = self._access.relay(keys.prefix if len(team.ranks) > 2 else "")  # Two would only gain a hop.
 
         def waiting_for(keys: Keys | None, missing: Callable[[], list[int]]) -> None:
             self._signed = keys

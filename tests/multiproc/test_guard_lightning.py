@@ -1,5 +1,6 @@
 """``guard`` on Lightning's ``Trainer``."""
 
+import copy
 import pickle
 
 import pytest
@@ -92,3 +93,14 @@ def test_an_error_in_validation():
     loader = torch.utils.data.DataLoader([batch(0)] * 3, None)
     with fails(KeyError, ranks=[1]):
         fit(collsafe.guard(make_trainer()), range(2), val_dataloaders=loader)
+
+
+@pytest.mark.parametrize("copy_of", [copy.copy, copy.deepcopy])
+def test_a_copy_is_guarded_by_itself(copy_of):
+    trainer = collsafe.guard(make_trainer())
+    twin = copy_of(trainer)
+    assert twin._run_stage._trainer is twin and trainer._run_stage._trainer is trainer
+    if copy_of is copy.deepcopy:
+        with fails(KeyError, ranks=[1]):
+            fit(twin, range(2), val_dataloaders=torch.utils.data.DataLoader([batch(0)] * 3, None))
+        assert (twin.global_step, trainer.global_step) == (2, 0)

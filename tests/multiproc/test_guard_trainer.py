@@ -1,6 +1,8 @@
 """``guard`` on ``transformers.Trainer`` and on TRL's."""
 
 import contextlib
+import copy
+import pickle
 import traceback
 
 import pytest
@@ -197,3 +199,31 @@ def test_trl_with_a_failure_between_the_metric_gathers(kind, skip, rank, shared_
     results = [None, None]
     dist.all_gather_object(results, flatten(list(trainer.model.parameters())))
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("copy_of", [copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_trains_its_own_model_and_is_guarded(copy_of, rank, shared_tmp_path):
+    trainer = collsafe.guard(make_trainer(shared_tmp_path, Items(range(8))), skip=MemoryError)
+    before, twin = flatten(list(trainer.model.parameters())), copy_of(trainer)
+    if copy_of is copy.copy:
+        twin.model = twin.model_wrapped = Regression()
+    failures = [MemoryError] * rank
+
+    def fail_once(*_):
+        if failures:
+            raise failures.pop()
+
+    twin.model.register_forward_pre_hook(fail_once)
+    twin.args.warmup_steps = 0
+    twin.train()
+    assert (twin.state.global_step, trainer.state.global_step, failures) == (2, 0, [])
+    assert flatten(list(trainer.model.parameters())) == before != flatten(list(twin.model.parameters()))
+
+
+def test_switched_off_guard_changes_nothing_and_takes_back_what_it_has(shared_tmp_path, monkeypatch):
+    trainer = make_trainer(shared_tmp_path, Items(range(8)))
+    names = set(vars(trainer))
+    assert set(vars(collsafe.guard(trainer))) > names
+    monkeypatch.setenv("COLLSAFE_DISABLE", "1")
+    with collsafe.agree_raise():
+        assert set(vars(collsafe.guard(trainer))) == names
