@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -23,16 +24,23 @@ class Harm:
             for each in (*inventory.modules, *inventory.optimizers)
             if not self._ids.isdisjoint(map(id, _weights_of(each)))
         ]
-        self._epoch, self._is_left_behind = inventory.epoch(), False
+        self._newest, self._is_left_behind = max([0, *(each.key for each in _references())]), False
 
     def reaches(self, weights: Sequence[torch.Tensor]) -> bool:
         """``weights`` are those of a block's target. One that names none is refused until the program has moved on."""
-        if not weights:
-            return not self._is_left_behind and inventory.epoch() == self._epoch
-        held = {id(each) for holder in inventory.alive(self._holders) for each in _weights_of(holder)}
-        is_harmed = not (held & self._ids).isdisjoint(map(id, weights))
+        harmed = self._ids & {id(each) for holder in inventory.alive(self._holders) for each in _weights_of(holder)}
+        if not weights and harmed and not self._is_left_behind:
+            made_since = inventory.alive(each for each in _references() if each.key > self._newest)
+            weights = [each for holder in made_since for each in _weights_of(holder) if id(each) not in harmed]
+            if not weights:
+                return True
+        is_harmed = not harmed.isdisjoint(map(id, weights))
         self._is_left_behind |= not is_harmed
         return is_harmed
+
+
+def _references() -> list[Any]:
+    return [*inventory.modules.references(), *inventory.optimizers.references()]
 
 
 def _weights_of(holder: object) -> list[torch.Tensor]:

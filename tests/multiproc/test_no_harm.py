@@ -399,3 +399,32 @@ def test_teams_of_destroyed_groups_leave_no_keys():
         return resources()[2] - before
 
     assert keys_after(True) <= keys_after(False) + 10
+
+
+@pytest.mark.ranks(2)
+def test_a_wait_for_something_else_is_no_divergence(rank):
+    side, trace, unrelated = dist.new_group(), Trace(), torch.futures.Future()
+    chained = unrelated.then(lambda _: None)  # Its wait has no frame, as that of a collective's future has none.
+
+    def set_later():
+        until(lambda: len(trace.heard("RollCall")) >= 2)
+        unrelated.set_result(1)
+
+    with collsafe.agree_raise():
+        if rank == 0:
+            work = dist.all_reduce(torch.ones(1), group=side, async_op=True)
+            own = work.get_future()
+            threading.Thread(target=set_later).start()
+            chained.wait()
+        dist.barrier()
+        own.wait() if rank == 0 else dist.all_reduce(torch.ones(1), group=side)
+    check_groups(side)
+
+
+@pytest.mark.ranks(2)
+def test_a_wait_for_a_collectives_future_still_shows_a_deadlock(rank):
+    with fails(collsafe.DivergenceError, ranks=[1]), collsafe.agree_raise():
+        if rank == 0:
+            futures = [dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: None)]
+            torch.futures.wait_all(futures)
+    check_groups()
