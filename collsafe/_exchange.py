@@ -10,6 +10,7 @@ from ._protocol import exceptions
 from ._protocol.sums import Key, Sum, Sums
 from ._runtime import frames
 from ._runtime.block import Block, TrainingState
+from ._runtime.interrupt import calls_users_code
 from ._runtime.team import Team
 
 
@@ -19,6 +20,7 @@ def team_of(target: object) -> Team:
     return _targets.resolve(target)[0]
 
 
+@calls_users_code
 def add_up(
     team: Team, name: str, values: Callable[[], Mapping[Key, float]], timeout: float | None = None
 ) -> dict[Key, Sum]:

@@ -86,7 +86,7 @@ def _switch(text: str, source: str) -> bool:
 
 def duration(text: str, source: str) -> float:
     """``text`` as a positive number of seconds. ``source`` names it in the error."""
-    parts = re.fullmatch(r"(inf|infinity|[\d_.e+]+(?:-\d+)?)\s*([a-z]*)", text.strip().lower())
+    parts = re.fullmatch(r"(infinity|inf|[\d_.e+]+(?:-\d+)?)\s*([a-z]*)", text.strip().lower())
     try:
         value = float(parts[1]) * _UNITS[parts[2]] if parts else 0
     except (ValueError, KeyError):

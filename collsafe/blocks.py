@@ -19,7 +19,7 @@ from ._protocol import exceptions
 from ._protocol.text import clip, name_block
 from ._protocol.verdict import lineage
 from ._runtime import frames, patches
-from ._runtime.block import Block, Failed
+from ._runtime.block import Block, Failed, Unwind
 from ._runtime.interrupt import interrupt
 from ._runtime.team import Team
 from ._skips import Kinds, Skips
@@ -34,6 +34,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _Yield = TypeVar("_Yield")
 _NO_SKIPS = Skips((), 10)
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Step:
@@ -64,8 +65,17 @@ class _Entry:
     value: Any
     around: list[_Entry]
     """All that are open in the thread that entered it."""
+    holder: int
+    """The id of the generator's frame that holds it, or 0."""
     is_over: bool = False
     """Its ``with`` statement has ended, and it is left as soon as the blocks inside it are."""
+    error: BaseException | None = None
+    """What that statement ended on."""
+
+    @property
+    def is_running(self) -> bool:
+        """Whether an exception that is raised now would come to its ``with`` statement."""
+        return not self.is_over and self.holder in (0, *map(id, frames.walk(sys._getframe())))
 
 
 class _Thread(threading.local):
@@ -76,12 +86,13 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _is_generators(frame: FrameType) -> bool:
-    """One that only stands for a context manager runs in step with its caller."""
-    is_resumable = frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
-    if is_resumable and frame.f_back is not None and frames.module_of(frame.f_back) == "contextlib":
-        return frame.f_back.f_back is not None and _is_generators(frame.f_back.f_back)
-    return bool(is_resumable)
+def _holder(frame: FrameType) -> int:
+    """A generator that only stands for a context manager runs in step with its caller."""
+    if not frame.f_code.co_flags & _RESUMABLE:
+        return 0
+    if frame.f_back is not None and frames.module_of(frame.f_back) == "contextlib":
+        return _holder(frame.f_back.f_back) if frame.f_back.f_back else 0
+    return id(frame)
 
 
 @functools.lru_cache(maxsize=64)
@@ -92,20 +103,21 @@ def _warn_of_open_block(name: str, site: str, outer: str) -> None:
     _settings.log.warning(text, name_block(name), site, outer)
 
 
-def _leave(entry: _Entry, error: BaseException | None) -> bool:
+def _leave(entry: _Entry, error: BaseException | None, may_skip: bool = True) -> bool:
     """Leave the thread's innermost block, and then those that only waited for that. Returns whether it was skipped."""
     entries = entry.around
     entries.pop()
     try:
-        is_skipped = entry.owner._leave(entry, error)
+        is_skipped = entry.owner._leave(entry, error, may_skip)
     except BaseException as raised:
-        if entries and entries[-1].is_over:
-            return _leave(entries[-1], raised)
+        # An Unwind is on its way to an outer block, and would never come to that of a suspended generator.
+        if entries and (entries[-1].is_over or (isinstance(raised, Unwind) and not entries[-1].is_running)):
+            return _leave(entries[-1], raised, may_skip=False)
         raise
     finally:
         del entry, error  # This frame is in the traceback, so they would form a cycle with the exception.
     if entries and entries[-1].is_over:
-        _leave(entries[-1], None)
+        _leave(entries[-1], entries[-1].error, may_skip=False)
     return is_skipped
 
 
@@ -170,7 +182,7 @@ class _BlockStatement(Generic[_Yield]):
         except BaseException:
             self._end(block, False)
             raise
-        entries.append(entry := _Entry(self, team, block, value, entries))
+        entries.append(entry := _Entry(self, team, block, value, entries, _holder(sys._getframe(1))))
         self._open.append(entry)
         try:
             if _trace.listeners:
@@ -192,11 +204,10 @@ class _BlockStatement(Generic[_Yield]):
         if entry is None or entry not in entry.around:
             return None
         is_innermost = entry.around[-1] is entry
-        # The block inside it is still running, or the collector is closing it in some other thread.
-        if (not is_innermost and _is_generators(sys._getframe(1))) or (
-            is_closed and entry.around is not _thread.entries
-        ):
-            entry.is_over = True
+        inner = () if is_innermost or not entry.holder else entry.around[entry.around.index(entry) + 1 :]
+        # A block inside it is still running, or the collector is closing it in some other thread.
+        if any(each.is_running for each in inner) or (is_closed and entry.around is not _thread.entries):
+            entry.is_over, entry.error = True, None if is_closed or isinstance(error, Unwind) else error
             return None
         try:
             # A generator that is closed leaves its block as ``break`` would.
@@ -204,7 +215,7 @@ class _BlockStatement(Generic[_Yield]):
         finally:
             del error, entry  # This frame is in the traceback, so they would form a cycle with the exception.
 
-    def _leave(self, entry: _Entry, error: BaseException | None, may_skip: bool = True) -> bool:
+    def _leave(self, entry: _Entry, error: BaseException | None, may_skip: bool) -> bool:
         team, block = entry.team, entry.block
         if error is None and _trace.listeners:
             try:

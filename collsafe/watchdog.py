@@ -113,6 +113,9 @@ class Watchdog:
         beats, beat_at, reported = self._beats, 0.0, False
         while not self._stop.wait(tick):
             now, debugging = clock.now(), frames.in_debugger(frames.of_thread(self._ident))
+            if self._told.is_set() and not isinstance(frames.handled_by(self._ident), RankError):
+                # The program has caught the error and gone on. The verdict goes first, or ``__exit__`` would owe it.
+                self._verdict, self._told, beats = None, threading.Event(), -1
             if beats != self._beats or debugging:
                 beats, beat_at, reported = self._beats, now, False
             left = self._timeout - (now - beat_at)

@@ -1,6 +1,7 @@
 """One process behaves as many do."""
 
 import builtins
+import functools
 import math
 import pickle
 import signal
@@ -138,16 +139,33 @@ def test_after_ctrl_c_other_models_train_and_the_damaged_one_is_refused():
     older, damaged = torch.nn.Linear(2, 2), interrupt_an_update()
     for target in (True, False):
         with pytest.raises(collsafe.RankError, match="half-changed") as info:
-            train(damaged, target=target) if target else collsafe.any_rank(True)
+            train(damaged, target=target)
         assert not info.value.recoverable
     train(older)
     interrupt_an_update()
-    fresh = torch.nn.Linear(2, 2)
+    with collsafe.agree_raise():
+        fresh = torch.nn.Linear(2, 2)
     for _ in collsafe.together(range(2)):
         train(fresh, target=False)
         train(fresh)
     with pytest.raises(collsafe.RankError, match="half-changed"):
         train(torch.nn.Sequential(damaged, torch.nn.Linear(2, 2)))
+    with pytest.raises(collsafe.RankError, match="half-changed"):
+        train(damaged, target=False)
+
+
+def test_a_step_in_a_generator_is_skipped_though_it_leaves_another_generators_block_open():
+    def batches():
+        with collsafe.agree_raise():
+            yield
+
+    def steps():
+        with collsafe.agreed(skip=ValueError) as step:
+            raise ValueError(next(held))
+        yield step
+
+    held = batches()
+    assert next(steps()).skipped
 
 
 def test_a_busy_block_logs_its_stack_and_goes_on_and_no_thread_stays(caplog):
@@ -167,7 +185,8 @@ def test_a_watchdog_reaches_the_users_code_beneath_collsafes_and_lets_ctrl_c_thr
     model = torch.nn.Linear(2, 2)
     optimizer, output = torch.optim.SGD(model.parameters(), 0.1), torch.ones(1, requires_grad=True) * 2
     output.register_hook(stuck)
-    for work in (lambda: list(collsafe.together(iter(stuck, 0))), lambda: optimizer.step(stuck), output.backward):
+    asks = functools.partial(collsafe.any_rank, type("Flag", (), {"__bool__": stuck})())
+    for work in (lambda: list(collsafe.together(iter(stuck, 0))), lambda: optimizer.step(stuck), output.backward, asks):
         with pytest.raises(collsafe.StallError) as info, collsafe.Watchdog(0.2), collsafe.agreed(model):
             work()
         assert "never came true" not in "".join(traceback.format_exception(info.value))

@@ -19,6 +19,7 @@ DURATIONS = {
     "30min": 1800,
     "1.5H": 5400,
     "INF": math.inf,
+    "infinity": math.inf,
     "1e-1": 0.1,
     "250ms": 0.25,
 }

@@ -116,6 +116,8 @@ class SingleTeam:
         own.leave(block, None)
         if damage is None:
             raise Unwind  # It is on its way to the exit of a block of several ranks.
+        if exceptions.asks_to_exit(exceptions.build(damage)) and not (error and exceptions.asks_to_exit(error)):
+            raise exceptions.build(damage, exits=False) from error  # That Ctrl-C has been delivered.
         return Failed(damage, error)
 
     def explain_stall(self, reason: str) -> Verdict | None:

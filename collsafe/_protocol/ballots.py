@@ -193,7 +193,8 @@ def _deadlock(
     if left := [roll.answers[rank] for rank in sorted(stuck.keys() - waiting) if deserted or rank in needed]:
         others = {rank: answer for rank, answer in roll.answers.items() if answer.state is not State.LEFT}
         causes = [cause for farewell in left for cause in diagnosis.departed(farewell, waiting)]
-        return diagnosis.fatal(dataclasses.replace(roll, answers=others), causes, "a rank has exited")
+        roll = dataclasses.replace(roll, answers=others, caller=min(waiting))  # The caller may be one that has left.
+        return diagnosis.fatal(roll, causes, "a rank has exited")
     places = {rank: diagnosis.whereabouts(roll.answers[rank]) for rank in waiting}
     found = [] if any(answer.causes for answer in roll.answers.values()) else [crossed(places, roll.hosts)]
     problem = "a rank has freed the communicator" if deserted else "the ranks wait for each other"

@@ -14,7 +14,7 @@ from ..errors import DivergenceError, Failure, NonFiniteError, RankError, RankLo
 from .messages import Cause, Member, Scalar, Verdict
 from .report import is_diagnosis, render
 from .text import MAX_MESSAGE, MAX_TRACEBACK, clip
-from .verdict import UPDATED, common_kinds, lineage, member_kinds
+from .verdict import UPDATED, common_kinds, lineage, member_kinds, members
 
 _VERDICT = "_collsafe_verdict"
 _MAX_CHAIN = 16
@@ -213,7 +213,7 @@ def _rank_error(kind: type[RankError], verdict: Verdict, text: str, member: Memb
 def _rebuilt_members(verdict: Verdict) -> list[RankError]:
     """So that ``except*`` matches. Each is of the nearest class that every rank can raise."""
     errors = []
-    for member in dict.fromkeys(each for cause in verdict.causes for each in cause.members):
+    for member in members(verdict):
         name = next((each for each in member.lineage if each in verdict.member_kinds), "")
         errors.append(_rank_error(_mixed(_loaded_class(name) or RankError), verdict, member.message, member))
     return errors

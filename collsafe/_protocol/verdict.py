@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..errors import RankError
-from .messages import Cause, Fact, FailureReport, Final, RecoveryAck, Verdict
+from .messages import Cause, Fact, FailureReport, Final, Member, RecoveryAck, Verdict
 from .text import MAX_MESSAGE, MAX_TRACEBACK, clip, first_line
 
 UPDATED = Fact("updated")
@@ -16,6 +17,7 @@ DESERTED = "deserted"
 """A kind of fact, with a group's name: a thread waits there, and one of the group's ranks has no thread for it."""
 ANY_GROUP = "*"
 
+_GROUP = ("builtins:ExceptionGroup", "builtins:Exception", "builtins:BaseException")
 _MAX_TRACEBACKS = 24
 _MAX_CAUSES = 100
 _MAX_PLACES = 8
@@ -87,15 +89,24 @@ def draft(block: str, reports: Sequence[FailureReport], found: Iterable[Cause] =
     )
 
 
+def members(verdict: Verdict) -> tuple[Member, ...]:
+    """If any rank has raised a group, all raise one, and an error that was raised bare is a member too."""
+    if not any(cause.members for cause in verdict.causes):
+        return ()
+    each_ranks = (c.members or (Member(c.lineage, c.message, c.attributes),) for c in verdict.causes)
+    return tuple(dict.fromkeys(itertools.chain(*each_ranks)))
+
+
 def common_kinds(verdict: Verdict) -> tuple[str, ...]:
     """The classes that every failure is an instance of, nearest first."""
-    if not verdict.causes:
-        return ()
-    return tuple(name for name in verdict.causes[0].lineage if all(name in c.lineage for c in verdict.causes))
+    lineages = [cause.lineage for cause in verdict.causes]
+    if members(verdict):
+        lineages = [cause.lineage if cause.members else _GROUP for cause in verdict.causes]
+    return tuple(name for name in lineages[0] if all(name in each for each in lineages)) if lineages else ()
 
 
 def member_kinds(verdict: Verdict) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for cause in verdict.causes for each in cause.members for name in each.lineage))
+    return tuple(dict.fromkeys(name for each in members(verdict) for name in each.lineage))
 
 
 def finalize(verdict: Verdict, acks: Sequence[RecoveryAck]) -> Final:

@@ -66,7 +66,7 @@ def is_protected(landing: FrameType | None) -> bool:
             return frame is landing
         name, module = frame.f_code.co_name, frames.module_of(frame)
         own = module.startswith("collsafe._") or (module.startswith("collsafe.") and name in ("__enter__", "__exit__"))
-        if (own and module != next_instruction.__name__) or name == "__del__" or module == "weakref":
+        if (own and module != next_instruction.__name__) or name == "__del__" or module in ("weakref", "_weakrefset"):
             return True
     return False
 

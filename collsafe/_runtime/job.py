@@ -108,7 +108,7 @@ class Job:
                 return
             patience = max(_settings.latest.grace, 0 if is_urgent else thread.blocks[-1].timeout)
             if is_urgent and thread.wait is None and not thread.told.is_set():
-                thread.interrupt(lambda: not (thread.told.is_set() or thread.is_unwinding), lambda: self.stop(thread))
+                thread.interrupt(lambda: self._has_yet_to_hear(thread), lambda: self.stop(thread))
         text = f"collsafe: {type(exceptions.build(verdict, exits=False)).__name__}: {report.render(verdict)}"
         ending.end_unless(
             thread.told, thread.ident, patience, f"rank {self.rank} could not be made to raise this", text
@@ -127,6 +127,10 @@ class Job:
     def _depends_on_peers(self, thread: ThreadState) -> bool:
         """With the lock: whether the thread could hang, or run on with wrong values, if it were left alone."""
         return False
+
+    def _has_yet_to_hear(self, thread: ThreadState) -> bool:
+        """Asked just before the thread is interrupted."""
+        return not (thread.told.is_set() or thread.is_unwinding)
 
     def _announce(self, verdict: Verdict) -> None:
         """Tell the peers that the job has ended, unless the monitors do."""

@@ -113,7 +113,7 @@ class Monitor:
             self._step()
         except Stopped:
             return False
-        except Exception:
+        except BaseException:  # Even a SystemExit, as from a logging handler, would end this thread unseen.
             self._survive(traceback.format_exc())
         return True
 

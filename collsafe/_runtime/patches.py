@@ -10,7 +10,7 @@ from typing import Any
 
 class Patch(str, enum.Enum):
     TAP = "A kernel ahead of each c10d operator"
-    WAITS = "Work.wait, Work.get_future and Future.then"
+    WAITS = "Work.wait, Work.get_future, Future.then, Future.wait and _collect_all"
     GROUPS = "new_group and split_group"
     BATCHES = "The start and end of a batch of operations"
     REGISTERED_MEMORY = "A back end's methods that register memory"

@@ -148,8 +148,6 @@ class Agreement:
 
     def _spoil(self, block: Block, verdict: Verdict) -> None:
         self.thread.told.set()
-        if len(self.ranks) < self.job.size:
-            self.job.end(verdict)  # The other ranks have yet to learn of it.
         with self.job.lock:
             self.job.state.worsen(Health.UNRECOVERABLE, verdict)
 

@@ -10,6 +10,8 @@ import torch
 
 from . import inventory
 
+known: weakref.WeakSet[Harm] = weakref.WeakSet()
+
 
 class Harm:
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
@@ -25,6 +27,7 @@ class Harm:
             if not self._ids.isdisjoint(map(id, _weights_of(each)))
         ]
         self._newest, self._is_left_behind = max([0, *(each.key for each in _references())]), False
+        known.add(self)
 
     def reaches(self, weights: Sequence[torch.Tensor]) -> bool:
         """``weights`` are those of a block's target. One that names none is refused until the program has moved on."""

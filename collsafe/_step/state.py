@@ -75,6 +75,8 @@ class StepState(TargetState):
         self.updates: Counter[tuple[int, ...]] = Counter({team.ranks: 0})
         """By the ranks that took them."""
         self.updated_in_backward = False
+        self.refused_weights: list[torch.Tensor] = []
+        """It was about to update these, and an earlier step has damaged some."""
 
     def buffers(self) -> Iterable[torch.Tensor]:
         return self.surroundings.buffers() if self.surroundings else super().buffers()
@@ -97,7 +99,8 @@ class StepState(TargetState):
             return super().harm()
         # Any other obstacle may lie outside the target.
         harm = load("_step.harm").Harm(_parameters(self) if self.updating else [])
-        return lambda later: harm.reaches(_parameters(later))
+        # A block that is no step and names no weights may be the one that makes the new model.
+        return lambda later: bool((weights := _parameters(later)) or later.discards) and harm.reaches(weights)
 
     def is_updated_by(self, updater: object) -> bool:
         return any(part.is_updated_by(updater) for part in self.parts)
@@ -137,4 +140,6 @@ class StepState(TargetState):
 
 
 def _parameters(state: TrainingState) -> list[torch.Tensor]:
+    if isinstance(state, StepState) and state.refused_weights:
+        return state.refused_weights
     return [each for part in state.parts for each in part.parameters()] if isinstance(state, TargetState) else []

@@ -13,7 +13,7 @@ import torch
 from .._runtime import frames
 from .._runtime.interrupt import calls_users_code
 from .._runtime.team import Team
-from . import groups
+from . import groups, harm, inventory
 from .state import StepState
 
 _Voters = list[tuple[StepState, Team]]
@@ -67,7 +67,15 @@ def _noted_in_backward(updater: object) -> bool:
     return True
 
 
+def _refuse_if_harmed(updater: object) -> None:
+    weights = inventory.parameters_of(updater) if harm.known and thread.steps else []
+    if weights and any(each.reaches(weights) for each in harm.known):
+        thread.steps[-1].refused_weights = weights  # So the block's exit raises the error that did the damage.
+        raise RuntimeError("An earlier step has damaged this optimizer's weights. Make the model anew.")
+
+
 def _begin(updater: object) -> _Voters:
+    _refuse_if_harmed(updater)
     # A step within a step, as in a subclass or a wrapper, belongs to the outer one.
     voters = [(state, team) for state in thread.steps if not state.updating for team in _teams_for(state, updater)]
     for state, team in voters:

@@ -52,9 +52,13 @@ class StoreAccess:
             self._identity = store.claim(_IDENTITY, self._token)
 
     def connect(self, waker: Waker, patience: Patience) -> Store:
+        return Store(functools.partial(self._open, waker), patience, self._system.now, self._check_mended)
+
+    def _open(self, waker: Waker, patience: Patience) -> Connection:
+        """Only this object may hold the store. If it outlived its group, the next on that port would get its keys."""
         if self._connect is None:
             raise StoreLost("the process group has been destroyed")
-        return Store(functools.partial(self._connect, waker), patience, self._system.now, self._check_mended)
+        return self._connect(waker, patience)
 
     def _check_mended(self, connection: Connection) -> None:
         found = connection.swap(_IDENTITY, b"", os.urandom(8))

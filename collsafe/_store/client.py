@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, NoReturn, Protocol, TypeVar, cast
 
 from .._protocol import timing
 
@@ -75,6 +75,14 @@ class _Write(NamedTuple):
     """None for an append."""
 
 
+class _Lost:
+    def __init__(self, reason: str) -> None:
+        self._reason, self.close = reason, lambda: None
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise StoreLost(self._reason)
+
+
 class Store:
     """For one thread at a time. Every method may raise ``StoreLost``."""
 
@@ -113,6 +121,10 @@ class Store:
                 except Dropped:
                     continue
             raise StoreLost(str(error)) from None
+        except StoreLost as lost:
+            self.connection.close()
+            self.connection = cast(Connection, _Lost(str(lost)))  # Another job's store must get no later request.
+            raise
         finally:
             self._mend_by = math.inf
 

@@ -203,7 +203,7 @@ class StoreMonitor(Monitor):
             if body.caller == team.rank:
                 self._call = rollcall.Call(self._store, Tree(self._log.keys["answer"], team.ranks), index, now)
             self._operations.poll()
-            rollcall.give_answer(self._store, self._log.keys, team.ranks, self.lookout.answer(index))
+            rollcall.give_answer(self._store, self._log.keys, team.ranks, self._answer(index))
         elif isinstance(body, Notice):
             warn(self._roll_calls.heard_notice(now, body))
         elif isinstance(body, HostLeaving):
@@ -213,6 +213,14 @@ class StoreMonitor(Monitor):
             with self.job.lock:
                 self._machine.hear(event)
             team.thread.waker.wake()
+
+    def _answer(self, call: int) -> Answer:
+        now, answer = self._machine.exit, self.lookout.answer(call)
+        if now.has_voted and now.gate is Standing.OPEN:
+            counter = self._store.read(self._log.keys.votes(now.number))
+            if self._standing(now.number, counter) is Standing.PASSED:  # That has just opened the gate for it.
+                return dataclasses.replace(answer, state=State.RUNNING, idle=0, still=0)
+        return answer
 
     # Duties
 
@@ -321,8 +329,6 @@ class StoreMonitor(Monitor):
         elif self._inquiries.empty() and not calls.is_due(look, self.lookout.gone() if look.wait.on_device else ()):
             return timing.TICK
         else:
-            if now.has_voted and now.gate is Standing.OPEN:
-                self._standing(now.number, self._store.read(self._log.keys.votes(now.number)))
             self._hear(self._log.post(Event(now.number, RollCall(team.rank))))
         return 0
 

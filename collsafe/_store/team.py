@@ -154,6 +154,12 @@ class StoreTeam(Agreement):
             self.thread.forget_failure()
             self.thread.late_interrupt = error
 
+    def _spoil(self, block: Block, verdict: Verdict) -> None:
+        if len(self.ranks) < self.job.size:
+            self.thread.told.set()
+            self.job.end(verdict)  # The other ranks have yet to learn of it.
+        super()._spoil(block, verdict)
+
     def _leaving(self, is_decided: bool) -> None:
         now = self.machine.exit
         if is_decided and now.plan is None:

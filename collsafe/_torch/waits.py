@@ -17,7 +17,7 @@ from .holds import Hold, Holds
 from .open_ops import OpenOp, Queued
 from .records import TeamRecord
 
-_WAITS = frozenset({"wait", "wait_all", internals.WAIT_TENSOR})
+_WAITS = frozenset({"wait", internals.WAIT_TENSOR})
 
 
 def blocked_on(record: TeamRecord, frame: FrameType | None) -> list[OpenOp]:
@@ -30,7 +30,8 @@ def blocked_on(record: TeamRecord, frame: FrameType | None) -> list[OpenOp]:
     names = statements.names_on_line(frame) if own else frozenset()
     if internals.BACKWARD in names:
         return [each for each in own if each.op.in_backward or each.op.awaited][-1:]
-    return [each for each in own if not each.channel.point_to_point] if names & _WAITS else []
+    is_waiting = names & _WAITS or futures.is_waiting(frame)
+    return [each for each in own if not each.channel.point_to_point] if is_waiting else []
 
 
 def _is_for_a_collective(record: TeamRecord, frame: FrameType | None) -> bool:

@@ -85,6 +85,10 @@ def test_except_star_matches_alike_on_every_rank(wire):
     exec("try: raise error" + clauses, scope)
     first, second, third = (each.exceptions[0] for each in scope["found"])
     assert (first.errno, type(second).__name__, third.ranks) == (2, "RankError[KeyError]", [1, 2])
+    with fails(group, ranks=[1, 2]) as caught, agree_raise(wire.target):
+        if wire.rank:
+            raise group("a", [KeyError()]) if wire.rank == 1 else KeyError("bare")
+    assert [isinstance(each, KeyError) for each in caught.error.exceptions] == [True, True]
     with pytest.raises(SystemExit) as info, agreed(wire.target, skip=RankError):
         if wire.rank == 2:
             raise builtins.BaseExceptionGroup("tasks", [ValueError(), SystemExit(4)])
@@ -117,6 +121,36 @@ def test_a_watchdogs_error_reaches_a_loader_that_is_stuck(backend):
         print("the handler ran", flush=True)
 
     assert all("the handler ran" in each.output for each in run_on(backend, body, 2))
+
+
+@on_ranks(*ON_THE_HOST, ranks=2)
+def test_an_error_in_a_generators_block_reaches_a_peer_whose_generator_is_suspended(wire):
+    def batches():
+        with agree_raise(wire.target, name="load"):
+            yield
+            if wire.rank:
+                raise ValueError
+            yield
+
+    next(held := batches())
+    with fails(ValueError, ranks=[1]):
+        for number in range(2):
+            with agreed(wire.target, name="step", skip=ValueError):
+                number or next(held)
+    still_works(wire)
+
+
+@pytest.mark.parametrize("leaver", [0, 1])
+@pytest.mark.parametrize("backend", backends("mpi"))
+def test_a_rank_that_has_finished_is_named(backend, leaver):
+    def body(wire):
+        still_works(wire)
+        if wire.rank != leaver:
+            with fails(collsafe.DivergenceError, ranks=[leaver], recoverable=False), agree_raise(wire.target):
+                pass
+            print("it was named", flush=True)
+
+    assert "it was named" in run_on(backend, body, 2)[1 - leaver].output
 
 
 def plant_a_bug(times):

@@ -114,6 +114,7 @@ def test_a_group_that_is_destroyed_and_made_again(store, holds_old_group, rank, 
 
 def test_a_group_that_is_made_again_on_the_same_port(tmp_path):
     main = """
+    __import__("gc").disable()  # So that the old store does not go by luck.
     for _ in range(3):
         dist.init_process_group("gloo")
         steps()

@@ -404,7 +404,7 @@ def test_teams_of_destroyed_groups_leave_no_keys():
 @pytest.mark.ranks(2)
 def test_a_wait_for_something_else_is_no_divergence(rank):
     side, trace, unrelated = dist.new_group(), Trace(), torch.futures.Future()
-    chained = unrelated.then(lambda _: None)  # Its wait has no frame, as that of a collective's future has none.
+    chained = unrelated.then(lambda _: None)
 
     def set_later():
         until(lambda: len(trace.heard("RollCall")) >= 2)
@@ -422,9 +422,10 @@ def test_a_wait_for_something_else_is_no_divergence(rank):
 
 
 @pytest.mark.ranks(2)
-def test_a_wait_for_a_collectives_future_still_shows_a_deadlock(rank):
+@pytest.mark.parametrize("wait", [torch.futures.wait_all, lambda futures: {"own": futures.pop()}["own"].wait()])
+def test_a_wait_for_a_collectives_future_still_shows_a_deadlock(wait, rank):
     with fails(collsafe.DivergenceError, ranks=[1]), collsafe.agree_raise():
         if rank == 0:
             futures = [dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: None)]
-            torch.futures.wait_all(futures)
+            wait(futures)
     check_groups()

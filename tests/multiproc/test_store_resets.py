@@ -17,7 +17,8 @@ from collsafe._store.access import StoreAccess
 from collsafe._store.client import StoreLost
 from collsafe._store.sockets import SocketSystem
 
-from .support import check_groups, fails
+from ..tracing import Trace
+from .support import check_groups, fails, until
 
 NAMES = [
     "validate",
@@ -162,6 +163,20 @@ def test_resets_while_the_ranks_first_meet(when, rank):
     assert ("append", when) in proxy.resets and not proxy.repeated
 
 
+@pytest.mark.ranks(2, backend=None)
+def test_a_waiting_rank_opens_the_gate_that_the_last_voter_failed_to(rank):
+    proxy, trace = behind_a_proxy(), Trace()
+    with collsafe.agree_raise():
+        dist.barrier()
+    with collsafe.agree_raise():
+        if rank:
+            until(lambda: trace.heard("RollCall"))
+            proxy.due.append(("set", "before"))
+    with collsafe.agree_raise(timeout=0.5):
+        dist.barrier()
+    assert proxy.resets == [("set", "before")] * rank
+
+
 def test_another_store_on_the_same_port_is_not_taken_for_the_lost_one():
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     address = ("127.0.0.1", server.port)
@@ -172,4 +187,6 @@ def test_another_store_on_the_same_port_is_not_taken_for_the_lost_one():
         server = dist.TCPStore(*address, is_master=True, wait_for_workers=False)
         with pytest.raises(StoreLost, match="another store has taken its place"):
             store.has("count")
+        with pytest.raises(StoreLost):
+            store.add("count", 1)
         del server

@@ -12,7 +12,7 @@ import collsafe
 from collsafe import StallError, Watchdog
 from collsafe.testing import launch
 
-from .support import check_groups, fails, run, write_script
+from .support import check_groups, fails, run, until, write_script
 from .test_stalls import read_forever
 
 
@@ -30,6 +30,14 @@ def test_it_raises_with_the_stack():
     with pytest.raises(StallError, match=r"rank 0 missed the watchdog's timeout of 0\.2 s") as info, Watchdog(0.2):
         read_forever()
     assert "in read_forever" in info.value.failures[0].traceback
+
+
+def test_it_goes_on_watching_after_its_error_was_caught():
+    with Watchdog(0.2):
+        for _ in range(2):
+            with collsafe.agreed(skip=StallError) as step:
+                until(lambda: False, 10)
+            assert step.skipped
 
 
 def test_it_watches_the_thread_that_entered_it():

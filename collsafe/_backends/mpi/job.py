@@ -15,11 +15,12 @@ from ... import _trace
 from ..._protocol import report, timing
 from ..._protocol.ballots import Awaits, Stop
 from ..._protocol.messages import Cause, Fatal, Verdict
-from ..._runtime import ending
+from ..._runtime import ending, frames
 from ..._runtime.block import Block, Unwind
 from ..._runtime.job import Job
 from ..._runtime.system import System
 from ..._runtime.thread_state import ThreadState
+from ...errors import RankError
 from .control_comm import ControlComm
 from .p2p_log import P2PLog
 
@@ -146,6 +147,11 @@ class MpiJob(Job):
 
     def _depends_on_peers(self, thread: ThreadState) -> bool:
         return True  # The abort ends every rank, so each must have its handlers run first.
+
+    def _has_yet_to_hear(self, thread: ThreadState) -> bool:
+        if isinstance(frames.handled_by(thread.ident), RankError):
+            thread.told.set()  # It is in such a handler already, and may be saving a checkpoint.
+        return super()._has_yet_to_hear(thread)
 
     def _announce(self, verdict: Verdict) -> None:
         for control in self.controls:
