@@ -35,6 +35,7 @@ class Settings(NamedTuple):
     grace: float = timing.GRACE
     strict: bool = False
     disable: bool = False
+    allow_untested: bool = False
 
 
 latest = Settings()

@@ -336,7 +336,9 @@ class agreed(_BlockStatement[Step]):
 
     def _begin(self, team: Team, block: Block, parts: list[Part]) -> None:
         block.frees_frames, block.is_expected = True, self._skips.covers
-        state = block.state = StepState(parts, team, block.timeout, self._ignore, self._drops_window)
+        state = block.state = StepState(
+            parts, team, block.timeout, self._ignore, self._drops_window, bool(self._skips.kinds)
+        )
         state.inspect, loop = self._inspect, None
         self._owner = (self._target[0] if isinstance(self._target, list | tuple) else self._target) if parts else team
         if self._is_a_step:

@@ -35,7 +35,7 @@ def test_so_has_the_diagram():
 @pytest.mark.skipif(not (shutil.which("spin") and shutil.which("gcc")), reason="it needs spin and gcc")
 @pytest.mark.parametrize(
     ("flags", "told"),
-    [([], "errors: 0"), (["-DWITHOUT_OBJECTION"], "assertion violated"), (["-DWITHOUT_READY"], "violated  !(filler")],
+    [([], "errors: 0"), (["-DWITHOUT_OBJECTION"], "errors: 1"), (["-DWITHOUT_READY"], "violated  !(filler")],
 )
 def test_the_model(flags, told, tmp_path):
     shutil.copy(MODEL, tmp_path)

@@ -96,7 +96,7 @@ def resets_at(only):
 
 PLANTED = {
     "no objection": (StoreMonitor._object, "is Standing.OPEN:", "is None:", EMPTY, {"signals": 0.1}),
-    "a lost gate stays shut": (StoreMonitor._watch, "if now.has_voted", "if False", EMPTY, resets_at("gate")),
+    "a lost gate stays shut": (StoreMonitor._answer, "if now.has_voted", "if False", EMPTY, resets_at("gate")),
     "a conclusion is not posted": (StoreMonitor._file, "self._machine.propose(conclusion)", "pass", FAILS, {}),
     "an early event is dropped": (StateMachine.hear, "self._early.append(event)", "pass", EMPTY + FAILS, {}),
     "a freeze outside the block": (StateMachine._due, " and self.depth >= now.level", "", FAILS, {}),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .messages import Cause, Verdict
 from .text import first_line, name_ranks, printable
+from .verdict import CAN_SAVE
 
 _MAX_IN_FULL = 3
 _MAX_IN_BRIEF = 8
@@ -49,7 +50,8 @@ def render(verdict: Verdict) -> str:
         lines.append(f"... and {len(rest) - _MAX_IN_BRIEF} more, all in the error's .failures")
     lines += [f"{name_ranks(ranks)}: {place}" for place, ranks in verdict.places]
     if verdict.problem and verdict.causes:
-        lines.append(f"The job cannot go on: {verdict.problem}.")
+        advice = "" if verdict.problem.endswith(CAN_SAVE) else " Do not count on a checkpoint that is saved now."
+        lines.append(f"The job cannot go on: {verdict.problem}.{advice}")
     elif detail := verdict.problem.partition("\n")[2]:
         lines.append(detail)
     if lines:

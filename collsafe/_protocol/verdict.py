@@ -16,6 +16,8 @@ UPDATED = Fact("updated")
 DESERTED = "deserted"
 """A kind of fact, with a group's name: a thread waits there, and one of the group's ranks has no thread for it."""
 ANY_GROUP = "*"
+CAN_SAVE = ". The weights are whole, and all ranks can still save a checkpoint"
+"""Ends a problem, where that is known."""
 
 _GROUP = ("builtins:ExceptionGroup", "builtins:Exception", "builtins:BaseException")
 _MAX_TRACEBACKS = 24
@@ -112,7 +114,7 @@ def member_kinds(verdict: Verdict) -> tuple[str, ...]:
 def finalize(verdict: Verdict, acks: Sequence[RecoveryAck]) -> Final:
     """Choose the nearest class that every rank can raise."""
     kinds = (name for name in common_kinds(verdict) if all(name in ack.kinds for ack in acks))
-    problems = (ack.problem for ack in acks if ack.problem)
+    problems = iter(sorted((ack.problem for ack in acks if ack.problem), key=lambda each: each.endswith(CAN_SAVE)))
     of_members = tuple(name for name in member_kinds(verdict) if all(name in ack.kinds for ack in acks))
     return Final(next(kinds, ""), verdict.problem or next(problems, "") or _apart(acks), of_members)
 

@@ -12,7 +12,7 @@ import torch
 from .._protocol.messages import Fact
 from .._protocol.verdict import UPDATED
 from . import modules
-from .part import BACKWARD, Part
+from .part import BACKWARD, Part, Saving
 
 _COUNTED = Fact("counted by the accelerator")
 _last_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -34,7 +34,7 @@ class _AcceleratorPart(Part):
         self._accelerator = accelerator
         self._prepared: list[int] = []
         self._known: list[Part] = []
-        self._in_step = False
+        self._saves: Saving | None = None
 
     @property
     def _parts(self) -> list[Part]:
@@ -43,8 +43,9 @@ class _AcceleratorPart(Part):
         members = [wrapped.engine] if wrapped else [*accelerator._models, *accelerator._optimizers]
         if self._prepared != list(map(id, members)):
             self._prepared, self._known = list(map(id, members)), modules.parts_of(members) or []
-            for part in self._known if self._in_step else ():
-                part.begin()
+            for part in self._known:
+                if self._saves is not None:
+                    part.begin(self._saves)
         return self._known
 
     def roots(self) -> list[torch.nn.Module]:
@@ -59,10 +60,11 @@ class _AcceleratorPart(Part):
     def is_updated_by(self, updater: object) -> bool:
         return any(part.is_updated_by(updater) for part in self._parts)
 
-    def begin(self) -> None:
+    def begin(self, saves: Saving) -> None:
         for part in self._parts:
-            part.begin()
-        self._in_step = True
+            part.begin(saves)
+        self._saves = saves
+        saves.warn_once(self._accelerator, self._limit)
         self._at_entry: int = self._accelerator.step
         self._at_last_exit = _last_counts.get(self._accelerator, max(0, self._at_entry - 1))
 
@@ -75,10 +77,16 @@ class _AcceleratorPart(Part):
         for part in self._parts:
             yield from part.facts()
 
+    def _limit(self) -> str:
+        kind = self._accelerator.distributed_type.name
+        return f"a step under {kind} cannot be put back" if kind in ("MEGATRON_LM", "XLA") else ""
+
     def obstacle(self, facts: Collection[Fact]) -> str:
-        if self._accelerator.distributed_type.name in ("MEGATRON_LM", "XLA"):
-            return f"a step under {self._accelerator.distributed_type.name} cannot be put back"
-        return next(filter(None, (part.obstacle(facts) for part in self._parts)), "")
+        return self._limit() or next(filter(None, (part.obstacle(facts) for part in self._parts)), "")
+
+    def release(self, facts: Collection[Fact]) -> None:
+        for part in self._parts:
+            part.release(facts)
 
     def discard(self, facts: Collection[Fact]) -> None:
         for part in self._parts:

@@ -42,6 +42,8 @@ def ranks_of(group: object) -> tuple[int, ...]:
 
 def widest(candidates: Iterable[object]) -> object:
     """The group or mesh that holds all the others, or None for the world where none does."""
+    if None in (candidates := list(candidates)):
+        return None
     spans = {frozenset(ranks_of(each)): each for each in candidates}
     return next((each for ranks, each in spans.items() if all(other <= ranks for other in spans)), None)
 

@@ -20,7 +20,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from .._runtime import patches
 from .._torch import internals, survey
-from . import fsdp
+from . import framework
 
 PLAIN = frozenset({torch.Tensor, nn.Parameter})
 _T = TypeVar("_T")
@@ -102,7 +102,7 @@ def adopt(leaves: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     for key in known.intersection(map(id, loose())):
         _loose.pop(key, None)  # It has found a module since.
     known.update(map(id, loose()))
-    known.update(id(each) for module in everything for _, each in fsdp.own_gathered_parameters(module))
+    known.update(id(each) for _, each in framework.gathered_in(everything))
     fresh = {id(each): each for each in leaves if type(each) in PLAIN and id(each) not in known}
     _loose.update(fresh)
     return list(fresh.values())
@@ -190,8 +190,13 @@ def weights(target: Iterable[nn.Module]) -> Iterator[torch.Tensor]:
     for root in target:
         include(root)
     states = [state for optimizer in optimizers for state in list(optimizer.state.values()) if isinstance(state, dict)]
+    gathered = {id(each) for _, each in framework.gathered_in(modules)}
+    shards = {
+        id(each): each for wrapper in framework.each_in(modules) if wrapper.is_ready() for each in wrapper.shards()
+    }
     for each in (
-        *tensors_in(modules),
+        *(each for each in tensors_in(modules) if id(each) not in gathered and id(each) not in shards),
+        *shards.values(),
         *loose_weights(),
         *(value for state in states for value in list(state.values())),
     ):

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from .._protocol.messages import Fact
-from . import ddp, deepspeed, fsdp, groups, inventory, wrappers
+from . import framework, groups, inventory, wrappers
+from .framework import Framework
 from .inventory import parameters_of
-from .part import BACKWARD, Part, values_of
+from .part import BACKWARD, Part, Saving, values_of
 from .scaler import ScalerPart
 
 _WRAPPERS = "wrappers"
@@ -44,13 +44,13 @@ class OptimizerPart(Part):
 class ModulePart(Part):
     def __init__(self, module: nn.Module, key: str) -> None:
         self._module, self.key = module, key
-        self._wrappers: list[Any] = []
+        self._frameworks: list[Framework] = []
 
     def roots(self) -> list[nn.Module]:
         return [self._module]
 
     def covered(self) -> list[nn.Module]:
-        return [*self._wrappers, self._module]
+        return [*(each.wrapper for each in self._frameworks), self._module]
 
     def is_updated_by(self, updater: object) -> bool:
         known = _optimized.setdefault(self._module, weakref.WeakSet())
@@ -58,37 +58,40 @@ class ModulePart(Part):
             own = set(map(id, self._module.parameters()))
             if not own.isdisjoint(map(id, parameters_of(updater))):
                 known.add(updater)
-        return updater in known
+        return updater is self._module or updater in known
 
-    def _sharded(self) -> list[nn.Module]:
-        return [module for module in self._module.modules() if fsdp.is_sharded(module)]
+    def begin(self, saves: Saving) -> None:
+        self._saves = saves
+        if framework.of(self._module):
+            saves.of(self._module)  # The step may run the module inside it, and so pass none of its entries.
 
     def facts(self) -> Iterator[Fact]:
-        self._wrappers = [each for each in self._module.modules() if isinstance(each, DistributedDataParallel)]
-        if not self._wrappers and not self._sharded() and dist.is_available() and dist.is_initialized():
+        found = [each.wrapper for each in framework.beneath(self._module)]
+        if not found and dist.is_available() and dist.is_initialized():
             inventory.install()
-            self._wrappers = wrappers.around(self._module)
-        yield Fact(_WRAPPERS, str(len(self._wrappers)), self.key)
-        for index, wrapper in enumerate(self._wrappers):
-            yield from ddp.facts(wrapper, f"{self.key}.{index}")
+            found = wrappers.around(self._module)
+        self._frameworks = list(map(self._saves.of, found))
+        yield Fact(_WRAPPERS, str(len(found)), self.key)
+        for index, each in enumerate(self._frameworks):
+            each.key = f"{self.key}.{index}"
+            yield from each.facts()
 
     def obstacle(self, facts: Collection[Fact]) -> str:
         if len(values_of(facts, _WRAPPERS, self.key)) > 1:
-            return "the target is wrapped in DDP on some ranks and not on others"
-        found = [*(ddp.obstacle(wrapper, facts) for wrapper in self._wrappers), *map(fsdp.obstacle, self._sharded())]
-        return next(filter(None, found), "")
+            return "the target is wrapped, as in DDP, on some ranks and not on others"
+        return next(filter(None, (e.limit(BACKWARD in facts) or e.obstacle(facts) for e in self._frameworks)), "")
+
+    def release(self, facts: Collection[Fact]) -> None:
+        for each in self._frameworks:
+            each.release()
+        for module in self.covered() if BACKWARD in facts else ():
+            for parameter in module.parameters():
+                parameter.grad = None
 
     def discard(self, facts: Collection[Fact]) -> None:
-        fsdp.discard(self._sharded(), facts)
-        if BACKWARD in facts:
-            for module in (self._module, *self._wrappers):
-                module.zero_grad(set_to_none=True)
-        for index, wrapper in enumerate(self._wrappers):
-            ddp.discard(wrapper, f"{self.key}.{index}", facts)
-
-
-def part_for(module: nn.Module, key: str) -> Part:
-    return deepspeed.EnginePart(module, key) if deepspeed.is_engine(module) else ModulePart(module, key)
+        self.release(facts)
+        for each in self._frameworks:
+            each.discard(facts)
 
 
 def parts_of(members: Iterable[object]) -> list[Part] | None:
@@ -96,7 +99,7 @@ def parts_of(members: Iterable[object]) -> list[Part] | None:
     parts: list[Part] = []
     for index, member in enumerate(members):
         if isinstance(member, nn.Module):
-            parts.append(part_for(member, f"module{index}"))
+            parts.append(ModulePart(member, f"module{index}"))
         elif isinstance(member, torch.optim.Optimizer):
             parts.append(OptimizerPart(member))
         elif isinstance(member, torch.amp.GradScaler):
@@ -109,8 +112,6 @@ def parts_of(members: Iterable[object]) -> list[Part] | None:
 def span_of(members: Iterable[object]) -> object:
     """The group or mesh that the members' own collectives run on, or None for the world."""
     modules = [member for member in members if isinstance(member, nn.Module)]
-    if any(map(deepspeed.is_engine, modules)):
-        return None
     spans = [span for module in modules for span in _spans_of(module)]
     return spans[0] if len(spans) == 1 else groups.widest(spans)
 
@@ -125,11 +126,8 @@ def _spans_of(module: nn.Module) -> list[Any]:
 
 
 def _find_spans(root: nn.Module) -> Iterator[object]:
-    for module in root.modules():
-        if isinstance(module, DistributedDataParallel):
-            yield module.process_group
-        elif fsdp.is_sharded(module):
-            yield from fsdp.spans(module)
+    for each in framework.beneath(root):
+        yield from each.spans()
     for parameter in root.parameters():
         if hasattr(parameter, "device_mesh"):
             yield parameter.device_mesh

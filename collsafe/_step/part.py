@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, Protocol
 
 from .._protocol.messages import Fact
 
 if TYPE_CHECKING:
     import torch
 
+    from .framework import Framework
+
 BACKWARD = Fact("backward")
 """Gradients may hold something of this step, so all of them must go."""
+LOST = "lost"
+"""A kind of fact, with the reason why a weight or a buffer cannot be put back."""
 KEPT = "kept"
 """A kind of fact, with a weight's name: no other rank shares it, so its update stays."""
+
+
+class Saving(Protocol):
+    def of(self, wrapper: object) -> Framework: ...
+
+    def warn_once(self, subject: object, limit: Callable[[], str]) -> None: ...
 
 
 class Part:
@@ -37,7 +47,7 @@ class Part:
         """Whether an optimizer, or an engine, changes this part's parameters."""
         return False
 
-    def begin(self) -> None:
+    def begin(self, saves: Saving) -> None:
         """Remember what ``discard`` has to go back to. It runs in every step, so it must be cheap."""
 
     def resume(self, earlier: Part) -> None:
@@ -52,6 +62,9 @@ class Part:
     def obstacle(self, facts: Collection[Fact]) -> str:
         """Why the step cannot be discarded exactly. The same on every rank, since all have the same facts."""
         return ""
+
+    def release(self, facts: Collection[Fact]) -> None:
+        """In place of ``discard``, so that a checkpoint can still be saved."""
 
     def discard(self, facts: Collection[Fact]) -> None:
         pass

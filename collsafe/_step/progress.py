@@ -53,10 +53,12 @@ def open_step(state: StepState, loop: Loop | None) -> None:
     wrappers.follow(_running)
     # A loader's worker has a copy of every model, and trains none.
     if loop is not None and torch.utils.data.get_worker_info() is None and not devices.is_lost_by_fork():
-        state.surroundings = Surroundings(state.parts, loop, state.team.ranks, state.ignore, _surroundings())
+        state.surroundings = Surroundings(
+            state.parts, loop, state.team.ranks, state.ignore, _surroundings(), state.saves
+        )
         state.parts.append(state.surroundings)
     for part in state.parts:
-        part.begin()
+        part.begin(state.saves)
     _thread.firsts[state] = _next_node()
     updates.opened(state)
 
@@ -69,7 +71,11 @@ def close_step(state: StepState, failed: bool) -> None:
         _thread.watchful = _WATCHFUL_PASSES
 
 
-def _running(wrapper: torch.nn.Module) -> list[Callable[[bool], None]]:
+def _running(wrapper: Any, method: str, args: Any, kwargs: Any) -> list[Callable[[bool], None]]:
+    for state in updates.thread.steps:
+        state.saves.of(wrapper).running(method, args, kwargs)
+    if not isinstance(wrapper, torch.nn.Module):
+        return []
     return [after for each in _surroundings() if (after := each.running(wrapper))]
 
 
@@ -121,7 +127,7 @@ def _watch_scaler(method: Callable[..., Any]) -> Callable[..., Any]:
         for state in updates.thread.steps:
             if not any(isinstance(part, ScalerPart) and part.scaler is self for part in state.parts):
                 state.parts.append(ScalerPart(self))
-                state.parts[-1].begin()
+                state.parts[-1].begin(state.saves)
         return method(self, *args, **kwargs)
 
     return watched

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._protocol.messages import Fact
-from . import deepspeed, ignored, inventory, modules, replicas, wrappers
-from .part import BACKWARD, Part, values_of
+from . import ignored, inventory, modules, replicas, wrappers
+from .part import BACKWARD, Part, Saving, values_of
 
 _RAN, _TRAINED, _COUNT = "ran", "trained", "copies"
 
@@ -23,11 +23,10 @@ class _Other(NamedTuple):
 
 
 class Runs:
-    def __init__(self, ranks: Sequence[int]) -> None:
+    def __init__(self, ranks: Sequence[int], saves: Saving) -> None:
         """``ranks`` are the block's."""
-        self._ranks = ranks
-        self._ran: dict[int, Part | None] = {}
-        """By id. An engine has a part, which knows its counters from before it ran."""
+        self._ranks, self._saves = ranks, saves
+        self._ran: set[int] = set()
         self._ran_with_grad: set[int] = set()
         self._unaveraged: dict[int, nn.Module] = {}
         self._broadcasts: dict[int, tuple[Any, bool]] = {}
@@ -36,10 +35,7 @@ class Runs:
         self._target: list[nn.Module] = []
 
     def note(self, wrapper: nn.Module) -> None:
-        if id(wrapper) not in self._ran:
-            part = self._ran[id(wrapper)] = deepspeed.EnginePart(wrapper, "") if deepspeed.is_engine(wrapper) else None
-            if part is not None:
-                part.begin()
+        self._ran.add(id(wrapper))
         self._note_broadcast(wrapper)
         if torch.is_grad_enabled():
             self._ran_with_grad.add(id(wrapper))
@@ -64,12 +60,10 @@ class Runs:
         for key, twins in wrappers.by_key(lambda each: id(each) not in covered).items():
             yield Fact(_COUNT, str(len(twins)), key)
             for wrapper in twins:
-                if (part := self._ran.get(id(wrapper))) is None:
-                    (part := modules.part_for(wrapper, key)).begin()
-                part.key = key
+                (part := modules.ModulePart(wrapper, key)).begin(self._saves)
                 self._others.append(_Other(key, wrapper, part))
                 yield from part.facts()
-                inner, weights = set(map(id, wrapper.modules())), list(wrapper.parameters())
+                inner, weights = set(map(id, wrapper.modules())), list(wrappers.of(wrapper).weights())
                 may_train = not inner.isdisjoint(self._ran_with_grad) and any(each.requires_grad for each in weights)
                 if may_train or not with_gradients.isdisjoint(map(id, weights)):
                     yield from (Fact(_RAN, key), Fact(_TRAINED, key))
@@ -82,7 +76,9 @@ class Runs:
 
     def _to_reset(self, facts: Collection[Fact]) -> Iterable[_Other]:
         ran = (each for each in self._others if Fact(_RAN, each.key) in facts)
-        return (each for each in ran if Fact(_TRAINED, each.key) in facts or not wrappers.is_stateless(each.wrapper))
+        return (
+            each for each in ran if Fact(_TRAINED, each.key) in facts or not wrappers.of(each.wrapper).is_stateless()
+        )
 
     def _is_within(self, wrapper: nn.Module) -> bool:
         return set(self._ranks).issuperset(wrappers.ranks_of(wrapper) or range(torch.distributed.get_world_size()))
@@ -98,6 +94,11 @@ class Runs:
                 return f"the step trained {name}, which has ranks outside the block. Give the block a target of all"
         return ""
 
+    def release(self, facts: Collection[Fact]) -> None:
+        for each in self._to_reset(facts):
+            if self._is_within(each.wrapper):
+                each.part.release(facts)
+
     def discard(self, facts: Collection[Fact]) -> None:
         reset = [each for each in self._to_reset(facts) if self._is_within(each.wrapper)]
 
@@ -105,7 +106,7 @@ class Runs:
             """The same on all ranks, since putting DDP back may take collectives."""
             has_twins = sum(each.key == other.key for each in reset) > 1
             is_told = has_twins and isinstance(other.wrapper, DistributedDataParallel)
-            return other.key, sum(map(replicas.fingerprint, wrappers.weights_of(other.wrapper))) if is_told else 0
+            return other.key, sum(map(replicas.fingerprint, wrappers.of(other.wrapper).weights())) if is_told else 0
 
         for key, _, part in sorted(reset, key=order):
             part.discard(_facts_for(key, facts))

@@ -7,14 +7,14 @@ from typing import Any
 
 from .._protocol.messages import Fact
 from .._protocol.verdict import UPDATED
-from .part import Part
+from .part import Part, Saving
 
 
 class ScalerPart(Part):
     def __init__(self, scaler: Any) -> None:
         self.scaler = scaler
 
-    def begin(self) -> None:
+    def begin(self, saves: Saving) -> None:
         if self.scaler.is_enabled():
             kept = (self.scaler._scale, self.scaler._growth_tracker)
             self._before = [None if tensor is None else tensor.clone() for tensor in kept]

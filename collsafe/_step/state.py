@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from .._imports import load
 from .._protocol import exceptions
 from .._protocol.messages import Fact, Print
-from .._protocol.verdict import UPDATED
+from .._protocol.verdict import CAN_SAVE, UPDATED
 from .._runtime.block import Block, TrainingState
 from .._runtime.team import Team
 from .ignored import ids_of
-from .part import BACKWARD, Part
+from .part import BACKWARD, LOST, Part, values_of
+from .saves import Saves
 
 if TYPE_CHECKING:
     import torch
@@ -62,11 +63,19 @@ class StepState(TargetState):
     discards = True
 
     def __init__(
-        self, parts: Sequence[Part], team: Team, timeout: float, ignore: Sequence[object], drops_window: bool
+        self,
+        parts: Sequence[Part],
+        team: Team,
+        timeout: float,
+        ignore: Sequence[object],
+        drops_window: bool,
+        skips: bool,
     ) -> None:
         """With ``drops_window``, any failure costs the gradients, whether or not backward had begun."""
         super().__init__(parts)
         self.team, self.ignore = team, ignore
+        self.saves = Saves(skips and team.rank == team.ranks[0])
+        self.parts.append(self.saves)
         self._timeout = timeout
         self.backward_began = drops_window
         self.inspect: Inspection | None = None
@@ -133,10 +142,17 @@ class StepState(TargetState):
         if len(counts) > len(set(counts)):
             return "some ranks have updated their weights and others have not"
         obstacle = next(filter(None, (part.obstacle(facts) for part in self.parts)), "")
-        if not obstacle:
+        for part in () if obstacle else self.parts:
+            part.discard(facts)
+        return obstacle and obstacle + self._release(facts)
+
+    def _release(self, facts: Collection[Fact]) -> str:
+        try:
             for part in self.parts:
-                part.discard(facts)
-        return obstacle
+                part.release(facts)
+        except Exception:  # The framework may be of a version that collsafe does not know.
+            return ""
+        return "" if values_of(facts, LOST) else CAN_SAVE
 
 
 def _parameters(state: TrainingState) -> list[torch.Tensor]:

@@ -15,17 +15,16 @@ from torch.nn.parallel import DistributedDataParallel
 from .._protocol.messages import Fact
 from .._protocol.verdict import UPDATED
 from .._torch import survey
-from . import deepspeed, fsdp, gradients, ignored, inventory, replicas, wrappers
+from . import gradients, ignored, inventory, replicas, wrappers
 from .buffers import SavedBuffers
+from .frameworks import deepspeed
 from .loop import Loop
 from .marks import Marks, mark
-from .part import BACKWARD, KEPT, Part, values_of
+from .part import BACKWARD, KEPT, LOST, Part, Saving, values_of
 from .runs import Runs
 from .schedules import SavedSchedules
 from .written import Summed, Written
 
-_LOST = "lost"
-"""A kind of fact, with the reason why something cannot be put back."""
 _MAX_SEARCHES = 64
 """How many of a loop's graphs are searched for weights that lie in no module."""
 
@@ -41,6 +40,7 @@ class Surroundings(Part):
         ranks: Sequence[int],
         ignore: Sequence[object],
         outer: Sequence[Surroundings],
+        saves: Saving,
     ) -> None:
         inventory.install()
         self._target, self._loop, self._ignore, self._outer = list(target), loop, ignore, outer
@@ -59,7 +59,7 @@ class Surroundings(Part):
         self._buffers, self._schedules = SavedBuffers(everything, not loop.has_passed), SavedSchedules()
         self._written: Written | None = None
         self._in_ddp = self._had_backward = False
-        self._runs = Runs(ranks)
+        self._runs = Runs(ranks, saves)
         self._have_broadcast: dict[int, nn.Module] = {}
         self._private: dict[int, Any] = {}
         self._own_gradients: set[int] = set()
@@ -174,17 +174,17 @@ class Surroundings(Part):
         yield from self._runs.facts(covered, left_alone, self._own_gradients)
         yield from self._facts_of_weights(everything, left_alone, written)
         if loss := self._buffers.loss(everything, left_alone, written):
-            yield Fact(_LOST, loss)
+            yield Fact(LOST, loss)
 
     def _facts_of_weights(self, everything: list[nn.Module], left_alone: set[int], written: Written) -> Iterator[Fact]:
-        roots, summed = wrappers.roots(), self._summed()
-        # These gather and free their weights, so an address means nothing there.
-        sharded = [each for each in roots if not isinstance(each, DistributedDataParallel)]
-        moving = {id(each) for root in sharded for each in root.parameters() if _moves(root, each)}
+        roots, summed = list(map(wrappers.of, wrappers.roots())), self._summed()
+        shards = [(root, each) for root in roots for each in root.shards()]
+        held = [*shards, *((root, each) for root in roots for each in root.weights())]
+        moving = {id(each) for root, each in held if root.moves(each)}
         own = (weight for part in self._target for weight in part.parameters())
-        shared = {*map(id, own), *(id(each) for root in roots for each in wrappers.weights_of(root)), *summed}
+        shared = {*map(id, own), *(id(each) for root in roots for each in root.weights()), *summed}
         kept = [inventory.parameters_of(each)[:1] for each in self._private.values()]
-        weights = [*inventory.tensors_in(everything), *(each for root in sharded for each in fsdp.shards(root))]
+        weights = [*inventory.tensors_in(everything), *(each for _, each in shards)]
         weights += inventory.loose_weights()
         # Any other tensor whose gradient was summed may be an input. It is a weight if it has been updated since.
         for key in summed.keys() - map(id, weights) - left_alone:
@@ -195,7 +195,7 @@ class Surroundings(Part):
             if id(weight) in left_alone or (id(weight) in moving and not hasattr(weight, "device_mesh")):
                 continue
             if weight in written:
-                yield Fact(_LOST, f"a collective of the step wrote to {inventory.name_of(weight)}. {_MOVE_IT}")
+                yield Fact(LOST, f"a collective of the step wrote to {inventory.name_of(weight)}. {_MOVE_IT}")
                 return
             if not self._marks.has_changed(weight):
                 continue
@@ -206,9 +206,12 @@ class Surroundings(Part):
         yield from (Fact(KEPT, inventory.name_of(weight)) for weights in kept[:4] for weight in weights)
 
     def obstacle(self, facts: Collection[Fact]) -> str:
-        if UPDATED not in facts and (lost := values_of(facts, _LOST)):
+        if UPDATED not in facts and (lost := values_of(facts, LOST)):
             return min(lost)
         return self._runs.obstacle(facts)
+
+    def release(self, facts: Collection[Fact]) -> None:
+        self._runs.release(facts)
 
     def discard(self, facts: Collection[Fact]) -> None:
         left_alone = self._left_alone()
@@ -227,6 +230,7 @@ class Surroundings(Part):
         for optimizer in inventory.optimizers:
             if not dropped.isdisjoint(ids := _ids(optimizer)):
                 dropped.update(ids)
+        left_alone = left_alone | {id(each) for root in wrappers.roots() for each in wrappers.of(root).masters()}
         for leaf in self._outside():
             if id(leaf) in dropped and id(leaf) not in left_alone:
                 leaf.grad = None
@@ -250,12 +254,8 @@ def _weights_in(references: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def _changed(weight: torch.Tensor) -> Fact:
-    return Fact(_LOST, f"the step changed {inventory.name_of(weight)} with no vote before it. {_MOVE_IT}")
+    return Fact(LOST, f"the step changed {inventory.name_of(weight)} with no vote before it. {_MOVE_IT}")
 
 
 def _ids(optimizer: object) -> set[int]:
     return set(map(id, inventory.parameters_of(optimizer)))
-
-
-def _moves(root: nn.Module, weight: torch.Tensor) -> bool:
-    return fsdp.is_sharded(root) or hasattr(weight, "ds_tensor")

@@ -17,6 +17,7 @@ from . import groups, harm, inventory
 from .state import StepState
 
 _Voters = list[tuple[StepState, Team]]
+_IN_BACKWARD = "an optimizer steps during backward, where it cannot wait for the other ranks"
 
 
 class _Stepping(NamedTuple):
@@ -64,6 +65,7 @@ def _noted_in_backward(updater: object) -> bool:
     for state in list(everywhere):
         if state.is_updated_by(updater) or (state.surroundings and state.surroundings.sharers(updater)):
             state.backward_began = state.updated_in_backward = True
+            state.saves.warn_once(state.team, lambda: _IN_BACKWARD)
     return True
 
 
@@ -98,6 +100,7 @@ def _end(voters: _Voters) -> None:
     for state, team in voters:
         state.updates[team.ranks] += 1
         state.updating = False
+        state.saves.forget()
 
 
 def around_update(plain: Callable[..., Any]) -> Callable[..., Any]:

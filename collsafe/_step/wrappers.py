@@ -7,36 +7,37 @@ import gc
 import hashlib
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from .._runtime import patches
 from .._runtime.interrupt import calls_users_code
 from .._torch import internals
-from . import deepspeed, fsdp, groups, inventory
+from . import framework, groups, inventory
+from .framework import Framework
 
-Listener = Callable[[nn.Module], list[Callable[[bool], None]]]
-"""Told that a wrapper is about to run. What it returns is told afterwards whether the method returned."""
-
-_ENTRIES = (
-    ("torch.nn.parallel.distributed", "DistributedDataParallel", ("_pre_forward",)),
-    ("torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState", ("_root_pre_forward",)),
-    ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel", ("forward",)),
-    ("deepspeed.runtime.engine", "DeepSpeedEngine", ("forward", "backward", "step")),
-)
+Listener = Callable[[Any, str, Any, Any], list[Callable[[bool], None]]]
+"""Told that a wrapper is about to run, with the method's name and arguments. What it returns is told afterwards
+whether the method returned."""
 
 
 def follow(listener: Listener) -> None:
     """Call it for each step, since a framework may be imported late."""
-    for module, kind, methods in _ENTRIES:
-        if (found := getattr(sys.modules.get(module), kind, None)) and patches.is_new(patches.Patch.WRAPPERS, found):
-            for name in methods:
-                patches.replace(patches.Patch.WRAPPERS, found, name, functools.partial(_telling, listener=listener))
+    for kind, module, name, methods in _entries():
+        if (found := getattr(sys.modules.get(module), name, None)) and patches.is_new(patches.Patch.WRAPPERS, found):
+            for method in methods:
+                wrap = functools.partial(_telling, kind=kind, name=method, listener=listener)
+                patches.replace(patches.Patch.WRAPPERS, found, method, wrap)
+
+
+@functools.cache
+def _entries() -> list[tuple[type[Framework], str, str, Sequence[str]]]:
+    named = ((kind, *each) for kind in framework.known() for each in kind.entries.items())
+    return [(kind, name.partition(":")[0], name.partition(":")[2], methods) for kind, name, methods in named]
 
 
 @internals.never_compiled
@@ -45,13 +46,13 @@ def _call(functions: list[Callable[[bool], None]], has_returned: bool) -> None:
         each(has_returned)
 
 
-def _telling(plain: Callable[..., Any], listener: Listener) -> Callable[..., Any]:
+def _telling(plain: Callable[..., Any], kind: type[Framework], name: str, listener: Listener) -> Callable[..., Any]:
     tell = internals.never_compiled(listener)
 
     @functools.wraps(plain)
     @calls_users_code
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        after = [] if internals.is_traced() else tell(self if isinstance(self, nn.Module) else args[0])
+        after = [] if internals.is_traced() else tell(kind.wrapper_of(self, args), name, args, kwargs)
         if not after:
             return plain(self, *args, **kwargs)
         try:
@@ -65,53 +66,42 @@ def _telling(plain: Callable[..., Any], listener: Listener) -> Callable[..., Any
     return internals.never_compiled(method, nor_its_callees=False)
 
 
-def _is_wrapper(module: nn.Module) -> bool:
-    if isinstance(module, DistributedDataParallel):
-        return "reducer" in vars(module) and module.process_group in internals.registered_groups()
-    return fsdp.is_sharded(module) or (deepspeed.is_engine(module) and "micro_steps" in vars(module))
+def _ready() -> list[nn.Module]:
+    return [each.wrapper for each in framework.each_in(inventory.modules) if each.is_ready()]
 
 
 def roots() -> list[nn.Module]:
     """Those that lie in no other."""
-    found = list(filter(_is_wrapper, inventory.modules))
-    inner = {id(child) for each in found for child in each.modules() if child is not each}
-    return [each for each in found if id(each) not in inner]
+    inner = {id(child) for each in _ready() for child in each.modules() if child is not each}
+    return [each for each in _ready() if id(each) not in inner]
 
 
 def around(module: nn.Module) -> list[Any]:
-    """The DDP wrappers around a module, which has no reference to them. Accelerate keeps only the module."""
+    """The wrappers around a module, which has no reference to them. Accelerate keeps only the module."""
 
     def search() -> list[Any]:
-        found = (each for each in inventory.modules if isinstance(each, DistributedDataParallel))
-        return [each for each in found if _is_wrapper(each) and module in each.modules()]
+        found = (each for each in framework.each_in(_ready()) if not each.covers_inner)
+        return [each.wrapper for each in found if module in each.wrapper.modules()]
 
     if len(search()) > 1:
         gc.collect()  # An earlier wrapper may linger on some ranks and not on others.
     return search()
 
 
-def is_stateless(wrapper: Any) -> bool:
-    """Whether a forward pass without gradients leaves nothing behind in it."""
-    if deepspeed.is_engine(wrapper):
-        return int(wrapper.zero_optimization_stage()) < 3
-    return isinstance(wrapper, DistributedDataParallel)
+def of(wrapper: nn.Module) -> Framework:
+    found = framework.of(wrapper)
+    assert found is not None
+    return found
 
 
 def ranks_of(wrapper: Any) -> tuple[int, ...] | None:
     """None for all."""
-    if isinstance(wrapper, DistributedDataParallel):
-        return groups.ranks_of(wrapper.process_group)
-    if deepspeed.is_engine(wrapper):
-        return None
-    spans = [span for each in wrapper.modules() if fsdp.is_sharded(each) for span in fsdp.spans(each)]
-    return None if (widest := groups.widest(spans)) is None else groups.ranks_of(widest)
+    return None if (widest := groups.widest(of(wrapper).spans())) is None else groups.ranks_of(widest)
 
 
 def _structure(wrapper: Any) -> str:
-    """It must not depend on what is gathered at the moment."""
-    is_flat = fsdp.is_first_version(wrapper)
-    shapes = [] if is_flat else [tuple(getattr(each, "ds_shape", each.shape)) for each in wrapper.parameters()]
-    kinds = [(name, type(each).__name__) for name, each in wrapper.named_modules()]
+    shapes = of(wrapper).shapes()
+    kinds = shapes is not None and [(name, type(each).__name__) for name, each in wrapper.named_modules()]
     return hashlib.blake2b(repr((ranks_of(wrapper), kinds, shapes)).encode(), digest_size=6).hexdigest()
 
 
@@ -145,12 +135,5 @@ def spans_of(weights: Iterable[torch.Tensor], ignored: Container[int]) -> Iterat
     ids = set(map(id, wanted))
     yield from {groups.ranks_of(each.device_mesh) for each in wanted if hasattr(each, "device_mesh")}
     for wrapper in roots():
-        if not ids.isdisjoint(map(id, weights_of(wrapper))):
+        if not ids.isdisjoint(map(id, of(wrapper).weights())):
             yield ranks_of(wrapper)
-
-
-def weights_of(wrapper: nn.Module) -> Iterator[torch.Tensor]:
-    """Without those that DDP was told to leave alone."""
-    if not isinstance(wrapper, DistributedDataParallel):
-        return wrapper.parameters()
-    return (each for name, each in wrapper.module.named_parameters() if name not in wrapper.parameters_to_ignore)

@@ -10,7 +10,7 @@ import deepspeed
 import torch
 
 from .._settings import log
-from .._step.deepspeed import is_pipeline
+from .._step.frameworks.deepspeed import is_pipeline
 from .._step.part import Part
 from ._health import METRIC, Health
 from ._options import Options, require
@@ -19,7 +19,7 @@ from ._wrapping import attach, wrap
 
 def guard(engine: Any, options: Options) -> None:
     if not hasattr(engine, "_collsafe"):
-        require(engine, ["_take_model_step", "micro_steps"], "deepspeed", deepspeed.__version__, "0.20")
+        require(engine, ["_take_model_step", "micro_steps"], "deepspeed", deepspeed.__version__, "0.18 to 0.20")
         attach(engine, "_collsafe", _Guard(engine, options))
     engine._collsafe.options = engine._collsafe.health.options = options
 
@@ -61,13 +61,13 @@ class _Guard:
     def _train_batch(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         engine, health, skipped = self._engine, self.health, self._engine.skipped_steps
         with (
-            self.options.run(engine, "train_batch", health.before_update),
+            self.options.step(engine, "train_batch", health.before_update) as step,
             health.forward(engine.module, None, engine.micro_batches if engine.is_last_stage() else 0),
             health.backward(engine.module, self._is_scaled),
         ):
             loss = plain(*args, **kwargs)
-        self._end_step(engine.skipped_steps > skipped)
-        return loss
+        self._end_step(None if step.skipped else engine.skipped_steps > skipped)
+        return self._no_loss().detach() if step.skipped else loss
 
     def _end_step(self, dropped: bool | None) -> None:
         engine = self._engine

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from .. import finite
-from .._step import fsdp
+from .._step import framework
 
 _IGNORE_INDEX = -100
 NO_LABELS = (
@@ -53,7 +53,7 @@ class Extremes:
 def watching_gradients(model: nn.Module, extremes: Extremes) -> Iterator[None]:
     """Sees this rank's own gradients. Once they are averaged, one rank's NaN is on all of them."""
     with contextlib.ExitStack() as stack:
-        for name, parameter in (*model.named_parameters(), *fsdp.gathered_parameters(model)):
+        for name, parameter in (*model.named_parameters(), *framework.gathered_in(model.modules())):
             if parameter.requires_grad:
                 hook = functools.partial(_note_gradient, extremes, f"the gradient of {name}")
                 stack.callback(parameter.register_hook(hook).remove)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .._step.part import Part
 from ._health import Health
 from ._options import Options, require
 from ._wrapping import attach, wrapped
@@ -35,6 +36,8 @@ class _Guard:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._skipped = self._rest_of_window = False
+        self._carried: list[Part] = []
+        """What the window's first batch has saved, so that a failure in a later one goes back to before it."""
 
     def _target(self) -> list[object]:
         strategy = self._trainer.strategy
@@ -67,7 +70,11 @@ class _Guard:
         trainer = self._trainer
         updates = not (trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
         before = self._drops() if updates and health.is_on else None
-        output = self._run_batch(health, plain, *args, **kwargs)
+        try:
+            output = self._run_batch(health, plain, *args, **kwargs)
+        finally:
+            if updates or self._skipped or sys.exc_info()[1]:
+                self._carried.clear()
         if before is not None:
             scale, skipped = self._drops()
             health.end_step(self._target(), None if self._skipped else scale < before[0] or skipped > before[1])
@@ -94,7 +101,7 @@ class _Guard:
         self._skipped = False
         if not self._rest_of_window:
             with (
-                self.options.step(self._target(), inspect=health.before_update) as step,
+                self.options.step(self._target(), inspect=health.before_update, carried=self._carried) as step,
                 health.forward(trainer.lightning_module, args[-1].get("batch") if args else None),
             ):
                 output = plain(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -10,8 +11,10 @@ from typing import Any
 import torch
 import transformers
 
+from .._step.part import Part
 from ._health import Health
 from ._options import Options, require
+from ._trl import Position
 from ._wrapping import attach, wrap, wrapped
 
 _NEEDED = (
@@ -22,7 +25,7 @@ _NEEDED = (
 
 def guard(trainer: Any, options: Options) -> None:
     if not hasattr(trainer, "_collsafe"):
-        require(trainer, _NEEDED, "transformers", transformers.__version__, "5")
+        require(trainer, _NEEDED, "transformers", transformers.__version__, "4.57 or 5")
         attach(trainer, "_collsafe", _Guard(trainer, options))
     trainer._collsafe.configure(options)
 
@@ -43,6 +46,10 @@ class _Guard:
         """The global steps that were skipped in this run."""
         self._first_step: int | None = None
         self._logged_at = 0
+        self._carried: list[Part] = []
+        """What the window's first micro-batch has saved, so that a failure in a later one goes back to before it."""
+        self._position: Position | None = None
+        self._no_update = contextlib.ExitStack()
         wrap(trainer, "_inner_training_loop", self._train)
         wrap(trainer, "get_batch_samples", self._begin_window)
         wrap(trainer, "training_step", self._training_step)
@@ -50,7 +57,7 @@ class _Guard:
         wrap(trainer, "log", self._log)
         wrap(trainer, "evaluation_loop", self._evaluation_loop)
         wrap(trainer, "prediction_step", self._prediction_step)
-        for method, name in (("evaluate", "evaluation"), ("predict", "prediction"), ("_save_checkpoint", "checkpoint")):
+        for method, name in (("evaluate", "evaluation"), ("predict", "prediction")):
             wrap(trainer, method, functools.partial(self._section, name))
 
     def configure(self, options: Options) -> None:
@@ -64,7 +71,9 @@ class _Guard:
 
     def _train(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         accelerator = self._trainer.accelerator
-        methods = [(accelerator, "clip_grad_norm_", self._clip), (accelerator, "backward", self._backward)]
+        methods: list[Any] = [(accelerator, "clip_grad_norm_", self._clip), (accelerator, "backward", self._backward)]
+        # Only here: after an error that ends the run no block can be entered, and a checkpoint may still be wanted.
+        methods.append((self._trainer, "_save_checkpoint", functools.partial(self._section, "checkpoint")))
         self._skipped, self._first_step, self._in_window, self._health = [], None, False, Health(self.options)
         try:
             with wrapped(methods), self.options.run(accelerator, "training", self._health.before_update):
@@ -78,9 +87,13 @@ class _Guard:
             self._first_step = self._logged_at = self._trainer.state.global_step
         self._stop_skipping()
         self._window_loss = 0.0
+        self._carried.clear()
+        self._position = Position(self._trainer) if Position.is_kept_by(self._trainer) else None
         return plain(*args, **kwargs)
 
     def _end_window(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._no_update.close()
+        self._carried.clear()
         if self._in_window:  # It is also called at the end of an epoch.
             self._in_window, accelerator = False, self._trainer.accelerator
             self._health.end_step(accelerator, None if self._skipping else accelerator.optimizer_step_was_skipped)
@@ -90,7 +103,8 @@ class _Guard:
         trainer, self._in_window = self._trainer, True
         taken_back = torch.zeros((), device=trainer.args.device)
         if not self._skipping:
-            with self.options.step(trainer.accelerator) as step, self._health.forward(trainer.model, inputs):
+            block = self.options.step(trainer.accelerator, carried=self._carried)
+            with block as step, self._health.forward(trainer.model, inputs):
                 loss = plain(model, inputs, *args, **kwargs)
             if not step.skipped:
                 self._window_loss = self._window_loss + loss
@@ -98,11 +112,19 @@ class _Guard:
             self._skipping = True
             self._skipped.append(trainer.state.global_step)
             taken_back -= self._window_loss  # So that the window adds nothing to the logged loss.
-        # As after an overflow under a loss scaler: neither the optimizer nor the scheduler steps.
-        trainer.accelerator.gradient_state._set_sync_gradients(False)
-        for optimizer in trainer.accelerator._optimizers:
-            optimizer._is_overflow = True
+            self._pass_window()
         return taken_back
+
+    def _pass_window(self) -> None:
+        trainer = self._trainer
+        if self._position is not None:
+            self._position.pass_window(trainer.current_gradient_accumulation_steps)
+        # The scheduler comes last. From then on a callback may save its state, which must hold no wrapper.
+        methods = [
+            (trainer.optimizer, "step", lambda *_, **__: None),
+            (trainer.lr_scheduler, "step", lambda *_, **__: self._no_update.close()),
+        ]
+        self._no_update.enter_context(wrapped(methods))
 
     @property
     def _in_float16(self) -> bool:
@@ -136,11 +158,8 @@ class _Guard:
         return output
 
     def _stop_skipping(self) -> None:
-        if self._skipping:
-            self._skipping = False
-            self._trainer.accelerator.gradient_state._set_sync_gradients(True)
-            for optimizer in self._trainer.accelerator._optimizers:
-                optimizer._is_overflow = False
+        self._skipping = False
+        self._no_update.close()
 
     def _clip(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return torch.tensor(math.nan) if self._skipping else plain(*args, **kwargs)

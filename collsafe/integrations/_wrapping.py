@@ -87,8 +87,14 @@ def wrapped(methods: Iterable[tuple[object, str, Callable[..., Any]]]) -> Any:
     with contextlib.ExitStack() as stack:
         for obj, name, around in methods:
             wrap(obj, name, around)
-            stack.callback(_changes(obj).put_back, name)
+            stack.callback(_unwrap, obj, name)
         yield
+
+
+def _unwrap(obj: object, name: str) -> None:
+    (changes := _changes(obj)).put_back(name)
+    if changes.earlier.keys() == {_HOOK} and changes.again is None:
+        changes.undo()  # A scheduler's state is all of its attributes.
 
 
 def guard_copies(obj: object, again: Callable[[Any], object]) -> None:

@@ -85,7 +85,7 @@ def ddp(model=None, **options):
     return nn.parallel.DistributedDataParallel(model or make_model(), bucket_cap_mb=0.0005, **options)
 
 
-def fsdp(model=None, mesh=None):
+def fsdp(model=None, mesh=None, **options):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -93,8 +93,8 @@ def fsdp(model=None, mesh=None):
     mesh = mesh or init_device_mesh(device(), (dist.get_world_size(),))
     for layer in model:
         if isinstance(layer, nn.Linear):
-            fully_shard(layer, mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+            fully_shard(layer, mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
 
 
 def batch(step):

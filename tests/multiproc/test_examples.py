@@ -5,7 +5,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from torch.distributed.fsdp import FSDPModule
 
 from .support import free_port, run, torchrun
 
@@ -25,8 +24,6 @@ def needs(name):
 
 @pytest.mark.parametrize("name", ["accelerate", "fsdp", pytest.param("lightning", marks=needs("lightning"))])
 def test_under_torchrun(name, tmp_path):
-    if name == "fsdp" and not hasattr(FSDPModule, "reset_iter_state"):
-        pytest.skip("unrecoverable in this torch")
     check(torchrun(EXAMPLES / f"with_{name}.py", cwd=tmp_path, COLLSAFE_INJECT=FAULT), 1)
 
 

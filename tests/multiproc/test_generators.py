@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import collsafe
 
+from .stacks import flatten
 from .support import batch, check_groups, ddp, fails
-from .sweep import flatten
 
 pytestmark = pytest.mark.ranks(2)
 

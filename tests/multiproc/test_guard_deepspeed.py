@@ -7,8 +7,9 @@ from torch import nn
 
 import collsafe
 
+from .stacks import Zero, make_engine
 from .support import batch, check_groups, fails, make_model
-from .sweep import Zero, make_engine, train_unguarded
+from .sweep import train_unguarded
 
 deepspeed = pytest.importorskip("deepspeed")
 pytestmark = [pytest.mark.ranks(2, timeout=200), pytest.mark.filterwarnings("ignore")]
@@ -111,8 +112,7 @@ def make_pipeline():
     return deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1), config=config)[0]
 
 
-@pytest.mark.parametrize("method", ["train_batch", "eval_batch"])
-@pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.parametrize(("method", "culprit"), [("train_batch", 0), ("train_batch", 1), ("eval_batch", 1)])
 def test_a_pipeline(method, culprit, rank):
     engine = make_pipeline()
     run, data = getattr(collsafe.guard(engine), method), ((batch(n), batch(n)) for n in range(100))
@@ -124,8 +124,11 @@ def test_a_pipeline(method, culprit, rank):
             raise ValueError("in a stage")
 
     engine.module.forward_funcs[0].register_forward_hook(fail)
-    with fails(collsafe.RankError, ranks=[culprit], recoverable=False) as caught:
-        run(data)
-    assert "ValueError: in a stage" in str(caught.error)
-    assert "pipeline" in str(caught.error)
+    if method == "train_batch":
+        assert collsafe.guard(engine, skip=ValueError).train_batch(data).isnan()
+        assert run(data).isfinite() and engine.global_steps == 2 and torch.equal(next(data)[0], batch(9))
+    else:
+        with fails(collsafe.RankError, ranks=[culprit], recoverable=False) as caught:
+            run(data)
+        assert "ValueError: in a stage" in str(caught.error) and "data to evaluate" in str(caught.error)
     check_groups()

@@ -1,15 +1,18 @@
 """``guard`` on Lightning's ``Trainer``."""
 
+import contextlib
 import copy
 import pickle
+import random
 
 import pytest
 import torch
 
 import collsafe
 
+from .stacks import adamw, flatten, lightning_strategy, state_of_engine
 from .support import batch, fails, make_model
-from .sweep import adamw, flatten
+from .sweep import SAMPLE, Injected, boundaries
 
 lightning = pytest.importorskip("lightning")
 pytestmark = [pytest.mark.ranks(2, timeout=200), pytest.mark.filterwarnings("ignore")]
@@ -35,6 +38,12 @@ class Regression(lightning.LightningModule):
         return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), "interval": "step"}]
 
 
+class Unbuffered(Regression):
+    def __init__(self):
+        super().__init__()
+        self.body = make_model(buffers=False)
+
+
 class Manual(Regression):
     def __init__(self):
         super().__init__()
@@ -46,10 +55,10 @@ class Manual(Regression):
         self.optimizers().step()
 
 
-def make_trainer(**options):
+def make_trainer(strategy="ddp", **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     quiet["enable_checkpointing"] = "callbacks" in options
-    where = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
+    where = {"accelerator": "cpu", "devices": 2, "strategy": strategy, "use_distributed_sampler": False}
     return lightning.Trainer(max_epochs=1, num_sanity_val_steps=0, **where, **quiet, **options)
 
 
@@ -57,7 +66,10 @@ def fit(trainer, numbers, kind=Regression, **options):
     model = kind()
     trainer.fit(model, torch.utils.data.DataLoader([batch(number) for number in numbers], None), **options)
     assert trainer.world_size == 2
-    return flatten(list(model.parameters()), list(trainer.optimizers[0].state.values())), trainer.global_step
+    return flatten(
+        list(model.parameters()),
+        list(getattr(trainer.optimizers[0], "optimizer", trainer.optimizers[0]).state.values()),
+    ), trainer.global_step
 
 
 def faults(*places):
@@ -78,6 +90,32 @@ def test_a_healthy_run_is_unchanged():
 def test_a_skipped_batch_leaves_no_trace(kind, window, kept):
     trainer = collsafe.guard(make_trainer(accumulate_grad_batches=window), skip=torch.OutOfMemoryError)
     assert fit(trainer, range(6), kind) == fit(make_trainer(accumulate_grad_batches=window), kept, kind)
+
+
+@pytest.mark.parametrize("kind", ["fsdp", "zero2", "zero3"])
+def test_nor_does_it_over_fsdp_or_deepspeed(kind, rank):
+    def run(numbers, case=None):
+        def visit(boundary):
+            seen.add(boundary)
+            if (rank, boundary) == case:
+                raise Injected
+
+        def run_batch(*args, **kwargs):
+            with boundaries(visit) if loop.batch_idx == 3 else contextlib.nullcontext():
+                return plain(*args, **kwargs)
+
+        trainer = make_trainer(lightning_strategy(lightning.pytorch, kind), accumulate_grad_batches=2)
+        loop, plain = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.automatic_optimization.run
+        loop.automatic_optimization.run = run_batch
+        found = fit(collsafe.guard(trainer, skip=Injected) if case else trainer, numbers, Unbuffered)
+        rate = trainer.optimizers[0].param_groups[0]["lr"]
+        return (found if kind == "fsdp" else state_of_engine(trainer.strategy.model)), rate
+
+    seen = set()
+    expected = run([0, 1, 4, 5])
+    cases = [(culprit, boundary) for culprit in (0, 1) for boundary in sorted(seen)]
+    for case in random.Random(kind).sample(cases, min(len(cases), SAMPLE or 1)):
+        assert run(range(6), case) == expected, case
 
 
 @pytest.mark.parametrize((), faults("data:step=2", "forward:step=2", "backward:step=2"))

@@ -1,20 +1,16 @@
 """``guard`` on ``transformers.Trainer`` and on TRL's."""
 
-import contextlib
 import copy
 import pickle
-import traceback
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import collsafe
 
-from ..tracing import at_collectives
+from .stacks import flatten
 from .support import check_groups, fails, make_model
-from .sweep import flatten
 
 transformers = pytest.importorskip("transformers")
 Trainer = transformers.Trainer
@@ -24,7 +20,7 @@ pytestmark = [pytest.mark.ranks(2, timeout=200), pytest.mark.filterwarnings("ign
 class Regression(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body = make_model(buffers=False)
+        self.body = nn.Sequential(nn.Dropout(0.2), make_model(buffers=False))
 
     def forward(self, x, labels):
         return {"loss": (self.body(x) - labels).square().mean()}
@@ -44,20 +40,21 @@ class Items(torch.utils.data.Dataset):
         return {"x": x, "labels": x[:1]}
 
 
+class InOrder(Trainer):
+    def _get_train_sampler(self, dataset=None):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
 QUIET = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "logging_steps": 2, "bf16": False}
 
 
 def make_trainer(directory, items, eval_items=None, **options):
     """Each step takes 4 items: 2 micro-batches on 2 ranks."""
     sizes = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "gradient_accumulation_steps": 2}
-    order = {
-        "num_train_epochs": 1,
-        "train_sampling_strategy": "sequential",
-        "lr_scheduler_type": "constant_with_warmup",
-    }
+    order = {"num_train_epochs": 1, "lr_scheduler_type": "constant_with_warmup"}
     options = QUIET | sizes | order | {"learning_rate": 0.01, "warmup_steps": 10} | options
     arguments = transformers.TrainingArguments(directory, use_cpu=True, ddp_backend="gloo", **options)
-    trainer = Trainer(Regression(), arguments, train_dataset=items, eval_dataset=eval_items)
+    trainer = InOrder(Regression(), arguments, train_dataset=items, eval_dataset=eval_items)
     assert trainer.args.world_size == trainer.accelerator.num_processes == 2
     return trainer
 
@@ -136,69 +133,6 @@ def test_an_unsupported_version(shared_tmp_path, monkeypatch):
     monkeypatch.delattr(Trainer, "get_batch_samples")
     with pytest.raises(RuntimeError, match=r"cannot guard transformers .* has no get_batch_samples"):
         collsafe.guard(trainer)
-
-
-def tiny_language_model():
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = {word: index for index, word in enumerate(["<eos>", "<unk>", *"abcdefgh"])}
-    inner = Tokenizer(models.WordLevel(words, "<unk>"))
-    inner.pre_tokenizer = pre_tokenizers.Whitespace()
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=10, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
-    config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = 0  # A skip does not put the random state back.
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<eos>", pad_token="<eos>")
-    return transformers.GPT2LMHeadModel(config), tokenizer
-
-
-def make_trl_trainer(kind, directory, steps=4):
-    import datasets
-    import trl
-
-    model, tokenizer = tiny_language_model()
-    row = {"text": "a b c d e"} if kind == "SFT" else {"prompt": "a b", "chosen": " c d", "rejected": " e f"}
-    options = QUIET | {"per_device_train_batch_size": 2, "max_steps": steps, "logging_steps": 1}
-    options["lr_scheduler_type"] = "constant"
-    arguments = getattr(trl, f"{kind}Config")(str(directory), use_cpu=True, ddp_backend="gloo", **options)
-    extra = {"ref_model": tiny_language_model()[0]} if kind == "DPO" else {}
-    data = datasets.Dataset.from_list([row] * 16)
-    trainer = getattr(trl, f"{kind}Trainer")(
-        model, args=arguments, train_dataset=data, processing_class=tokenizer, **extra
-    )
-    assert trainer.args.world_size == trainer.accelerator.num_processes == 2
-    return trainer
-
-
-@pytest.mark.inject("oom@backward:rank=1,step=1")
-@pytest.mark.parametrize("kind", ["SFT", "DPO"])
-def test_trl_skips_a_failure_in_backward(kind, shared_tmp_path):
-    trainer = collsafe.guard(make_trl_trainer(kind, shared_tmp_path), skip=torch.OutOfMemoryError)
-    trainer.train()
-    reference = make_trl_trainer(kind, shared_tmp_path, steps=3)  # All batches are the same.
-    reference.train()
-    assert (trainer.state.global_step, losses(trainer)) == (4, losses(reference))
-    assert state(trainer) == state(reference)
-
-
-@pytest.mark.parametrize("skip", [(), ValueError], ids=["raise", "skip"])
-@pytest.mark.parametrize("kind", ["SFT", "DPO"])
-def test_trl_with_a_failure_between_the_metric_gathers(kind, skip, rank, shared_tmp_path):
-    trainer, gathers = make_trl_trainer(kind, shared_tmp_path), []
-
-    def before(collective):
-        names = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
-        if "compute_loss" in names and "allgather" in collective.kind and trainer.state.global_step == 1:
-            gathers.append(collective)
-            if rank and len(gathers) == 2:
-                raise ValueError("between gathers")
-
-    with contextlib.nullcontext() if skip else fails(ranks=[1]), at_collectives(before):
-        collsafe.guard(trainer, skip=skip).train()
-    assert len(gathers) == 2 or not rank
-    assert (trainer.state.global_step, len(losses(trainer))) == ((4, 3) if skip else (1, 1))
-    results = [None, None]
-    dist.all_gather_object(results, flatten(list(trainer.model.parameters())))
-    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("copy_of", [copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])

@@ -11,8 +11,9 @@ from collsafe import NonFiniteError
 
 from . import test_guard_deepspeed as on_deepspeed
 from . import test_guard_lightning as on_lightning
+from .stacks import flatten
 from .support import batch, fails, fsdp
-from .sweep import flatten, train_unguarded
+from .sweep import train_unguarded
 from .test_guard_trainer import QUIET, Items, losses, make_trainer, state, tiny_language_model, transformers
 
 pytestmark = [pytest.mark.ranks(2, timeout=200), pytest.mark.filterwarnings("ignore")]

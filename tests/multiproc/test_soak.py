@@ -15,7 +15,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
 import collsafe
 
@@ -146,8 +145,6 @@ def jobs():
 @pytest.mark.parametrize(("ranks", "backend"), list(jobs()))
 @pytest.mark.parametrize("stack", STACKS)
 def test_no_hang_no_split_verdict_and_no_wrong_value(stack, ranks, backend):
-    if stack == "fsdp2" and not hasattr(FSDPModule, "reset_iter_state"):
-        pytest.skip("this torch cannot discard an FSDP2 step")
     with contextlib.ExitStack() as load:
         for _ in range(os.cpu_count() if FAULTS > 100 else 1):
             load.enter_context(start("-c", "while True: pass"))

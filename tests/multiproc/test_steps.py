@@ -10,13 +10,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 import collsafe
 
 from ..tracing import Trace, at_collectives
-from .support import await_peer, batch, check_groups, ddp, fails, fsdp, make_model, signal_peers, until
-from .sweep import STACKS, adamw, flatten, make_engine, train_unguarded
+from .stacks import STACKS, adamw, flatten, make_engine
+from .support import await_peer, batch, check_groups, ddp, fails, make_model, signal_peers, until
+from .sweep import train_unguarded
 
 
 def weights(model):
@@ -86,8 +86,6 @@ def test_a_failure_during_the_update_is_unrecoverable(rank):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["ddp", "ddp_scaler", "fsdp", "accelerate", "zero2", "zero3"])
 def test_a_failure_after_the_update_is_raised_and_training_can_go_on(name, rank):
-    if name == "fsdp" and not hasattr(FSDPModule, "reset_iter_state"):
-        pytest.skip("unrecoverable in this torch")
     stack = STACKS[name]()
     for number in range(5):
         expectation = fails(ranks=[2]) if number == 2 else contextlib.nullcontext()
@@ -237,32 +235,24 @@ def test_backward_on_a_failed_blocks_output_is_a_clear_error(rank):
     model(batch(1)).sum().backward()
 
 
-def power_sgd():
-    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+def stateful_hook():
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-    model = nn.parallel.DistributedDataParallel(make_model())
-    model.register_comm_hook(powerSGD_hook.PowerSGDState(None), powerSGD_hook.powerSGD_hook)
+    model = ddp()
+    model.register_comm_hook({}, lambda state, bucket: allreduce_hook(None, bucket))
     return model
 
 
-def old_fsdp():
-    with contextlib.suppress(AttributeError):
-        del FSDPModule.reset_iter_state
-    return fsdp()
-
-
-def fsdp1():
-    return FullyShardedDataParallel(make_model(buffers=False), device_id=torch.device("cpu"))
-
-
-def offloading(stage, what):
-    return make_engine(stage, zero={f"offload_{what}": {"device": "cpu"}}, zero_force_ds_cpu_optimizer=False)
-
-
 def other_deepspeed():
-    deepspeed = pytest.importorskip("deepspeed")
-    deepspeed.__version_minor__ += 1
+    pytest.importorskip("deepspeed").__version__ = "0.99.0"
     return STACKS["zero2"]().target
+
+
+def skip_one(model):
+    with collsafe.agreed(model, skip=torch.OutOfMemoryError) as step:
+        loss = model(batch(0)).sum()
+        model.backward(loss) if hasattr(model, "backward") else loss.backward()
+    return step.skipped
 
 
 @pytest.mark.ranks(2)
@@ -271,27 +261,31 @@ def other_deepspeed():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: ddp(static_graph=True), "static_graph"),
-        (power_sgd, "hook that keeps state"),
-        (old_fsdp, "no reset_iter_state"),
-        (fsdp1, "FullyShardedDataParallel cannot be put back"),
-        (lambda: offloading(2, "optimizer"), "with offloading"),
-        (lambda: offloading(3, "param"), "with parameter offloading"),
+        (lambda: ddp(static_graph=True, find_unused_parameters=True), "both static_graph and"),
+        (stateful_hook, "hook that keeps state"),
         (lambda: make_engine(3, zero={"zero_hpz_partition_size": 2}), "hierarchical partitioning"),
-        (lambda: make_engine(0, bf16={"enabled": True}), "Optimizer cannot be put back"),
-        (other_deepspeed, "known to be exact on DeepSpeed 0.20"),
+        (other_deepspeed, "exact on DeepSpeed 0.18 to 0.20, and this is 0.99.0"),
     ],
 )
-def test_where_exact_recovery_is_not_shown_the_error_says_so(make, reason):
+def test_where_exact_recovery_is_not_shown_a_warning_and_the_error_say_so(make, reason, rank, caplog):
     assert dist.get_world_size() == 2
     model = make()
-    with fails(collsafe.RankError, ranks=[1], recoverable=False) as caught:  # noqa: SIM117
-        with collsafe.agreed(model, skip=torch.OutOfMemoryError):
-            loss = model(batch(0).to(next(model.parameters()).dtype)).sum()
-            model.backward(loss) if hasattr(model, "backward") else loss.backward()
-    assert reason in str(caught.error)
+    with collsafe.agreed(model, skip=torch.OutOfMemoryError):
+        assert (reason in caplog.text) == (rank == 0)
+    with fails(collsafe.RankError, ranks=[1], recoverable=False) as caught:
+        skip_one(model)
+    assert reason in str(caught.error) and "all ranks can still save a checkpoint" in str(caught.error)
     assert "OutOfMemoryError: CUDA out of memory" in str(caught.error)
+    assert caplog.text.count("skip= was given") == (rank == 0)
     check_groups()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.inject("oom@backward:rank=1")
+def test_an_untested_version_skips_if_the_user_says_so(monkeypatch):
+    monkeypatch.setenv("COLLSAFE_ALLOW_UNTESTED", "yes")
+    assert skip_one(other_deepspeed())
 
 
 @pytest.mark.ranks(2)

@@ -11,7 +11,6 @@ import random
 
 import pytest
 import torch.distributed as dist
-from torch.distributed.fsdp import FSDPModule
 
 import collsafe
 
@@ -21,7 +20,7 @@ from .untidy import STEPS, Job, Recipe, before_each_collective
 
 CASES = int(os.environ.get("COLLSAFE_TEST_SOAK_FAULTS", 300)) // 10
 SEED = os.environ.get("COLLSAFE_TEST_SOAK_SEED", "0")
-WRAPPERS = ["ddp", "ddp", "raw"] + ["fsdp"] * hasattr(FSDPModule, "reset_iter_state")
+WRAPPERS = ["ddp", "ddp", "raw", "fsdp"]
 
 
 def unguarded(recipe, left_out):

@@ -17,17 +17,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule
 
 import collsafe
 from collsafe import RankError, agree_raise, agreed
 
+from .stacks import adamw, flatten, make_engine
 from .support import await_peer, batch, check_groups, ddp, fails, fsdp, make_model, signal_peers
-from .sweep import adamw, flatten, make_engine
 from .untidy import random_states, seed_all
 
 two_ranks = pytest.mark.ranks(2)
-resets_fsdp = pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="this torch cannot reset FSDP2")
 
 
 def fail_on(rank=1):
@@ -236,7 +234,7 @@ def test_a_large_constant_is_never_copied_though_ddp_broadcasts_it(bad):
 
 
 @two_ranks
-@pytest.mark.parametrize("second", [ddp, pytest.param(fsdp, marks=resets_fsdp)])
+@pytest.mark.parametrize("second", [ddp, fsdp])
 @pytest.mark.parametrize("where", ["before its step", "in its backward", "before it runs"])
 @pytest.mark.parametrize("bad", [0, 1])
 def test_a_second_model_of_the_same_shape(second, where, bad):
@@ -274,7 +272,6 @@ def test_a_second_model_on_a_subgroup_votes_there(rank):
 
 
 @two_ranks
-@resets_fsdp
 def test_a_sharded_teacher():
     def setup():
         model, teacher, faults = ddp(), fsdp().requires_grad_(False), []
@@ -487,7 +484,6 @@ def test_a_write_to_a_weight_is_named(write, block):
 
 
 @two_ranks
-@resets_fsdp
 def test_so_is_one_to_a_shard():
     model = fsdp()
     with refused(r"the parameter FSDPSequential\.3\.weight"), agreed(model):

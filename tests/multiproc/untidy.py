@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 from ..tracing import at_collectives
+from .stacks import flatten
 from .support import batch, ddp, device, fsdp
-from .sweep import flatten
 
 STEPS = 4
 

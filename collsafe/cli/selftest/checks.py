@@ -69,7 +69,6 @@ def fsdp2_skip(job: Job) -> str:
         raise NotApplicable(_NEEDS_TORCH)
     from . import training
 
-    require_applicable(job, training.fsdp_obstacle(job.device))
     training.compare_skip(job, training.sharded, training.raise_oom)
     return "after an error in backward, the shards equal a run's without that batch"
 

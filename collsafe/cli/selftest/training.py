@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import nn
 
 from ... import Step, agreed
-from ..._step import fsdp
 from .job import Job
 from .verdicts import require, require_blame
 
@@ -44,11 +43,6 @@ def sharded(layers: nn.Sequential, device: torch.device) -> nn.Module:
     for module in (*layers, layers):
         fully_shard(module, mesh=mesh)
     return layers
-
-
-def fsdp_obstacle(device: torch.device) -> str:
-    """Why collsafe refuses to skip a step under this torch's FSDP2, if it does."""
-    return fsdp.obstacle(sharded(_layers(device), device))
 
 
 def raise_oom(device: torch.device) -> None:

@@ -1,0 +1,147 @@
+"""What collsafe must know of a framework to put a step back. Each file in ``frameworks`` has one subclass."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from .._protocol.messages import Fact
+
+
+class Framework:
+    """An instance stands for one wrapper in one step. A wrapper is a framework's object that talks to other ranks."""
+
+    kind: ClassVar[str]
+    """The wrapper's class, as ``module:name``. No framework is imported for it."""
+    entries: ClassVar[Mapping[str, Sequence[str]]]
+    """By class, named likewise: the methods through which a step runs the wrapper."""
+    covers_inner: ClassVar[bool] = False
+    """Whether it also stands for the wrappers of its kind that lie inside this one."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self.wrapper, self.key = wrapper, ""
+        """The key tells its facts from those of other wrappers."""
+
+    # At any time
+
+    @staticmethod
+    def wrapper_of(owner: Any, args: Sequence[Any]) -> Any:
+        """Given the object whose entry is called, and the arguments."""
+        return owner
+
+    def is_ready(self) -> bool:
+        """False in the midst of its constructor, and once its group is gone."""
+        return True
+
+    def spans(self) -> Iterable[object]:
+        """The groups and meshes of its collectives. None stands for all ranks."""
+        return [None]
+
+    def is_stateless(self) -> bool:
+        """Whether a forward pass without gradients leaves nothing behind in it."""
+        return False
+
+    def weights(self) -> Iterable[torch.Tensor]:
+        """Those that it shares with other ranks."""
+        found: Iterable[torch.Tensor] = self.wrapper.parameters()
+        return found
+
+    def shapes(self) -> object:
+        """With the names of its modules, this tells it from others. It must not depend on what is gathered. None if
+        its ranks hold different modules."""
+        return [tuple(each.shape) for each in self.wrapper.parameters()]
+
+    def moves(self, weight: torch.Tensor) -> bool:
+        """Whether it gathers and frees this weight, so that the address means nothing."""
+        return False
+
+    def shards(self) -> Iterable[torch.Tensor]:
+        """Weights that stay in one place, and that its modules do not always show."""
+        return ()
+
+    def masters(self) -> Iterable[torch.Tensor]:
+        """Its own copies of weights, on which its optimizer steps. Their gradients are left to it."""
+        return ()
+
+    def gathered(self) -> Iterable[tuple[str, torch.Tensor]]:
+        """This one module's stand-ins for its shards, which get this rank's own gradients. Each has a name."""
+        return ()
+
+    def limit(self, after_backward: bool) -> str:
+        """Why no step of this setup can be put back exactly, or nothing. The same on every rank."""
+        return ""
+
+    # In a step
+
+    def save(self) -> None:
+        """Before it first runs, and anew after an update. It runs in every step, so it must be cheap."""
+
+    def running(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """One of its entries is called."""
+
+    # After a failure, when no collective is open
+
+    def facts(self) -> Iterable[Fact]:
+        """What the other ranks need to know of this one."""
+        return ()
+
+    def obstacle(self, facts: Collection[Fact]) -> str:
+        """Why this one step cannot be put back, given the facts of all ranks."""
+        return ""
+
+    def release(self) -> None:
+        """Leave it between passes, with its gradients, so that a checkpoint can be saved. It takes no collective."""
+
+    def discard(self, facts: Collection[Fact]) -> None:
+        """After ``release``. With ``BACKWARD`` among the facts, its parameters have lost their ``grad`` by now."""
+
+
+def class_named(name: str) -> Any:
+    """An empty tuple, of which nothing is an instance, unless the program has imported it."""
+    module, _, kind = name.partition(":")
+    return getattr(sys.modules.get(module), kind, ())
+
+
+@functools.cache
+def known() -> list[type[Framework]]:
+    package = importlib.import_module(f"{__package__}.frameworks")
+    for each in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{each.name}")
+    return Framework.__subclasses__()
+
+
+@functools.lru_cache(maxsize=1024)
+def _for_class(kind: type) -> type[Framework] | None:
+    return next((each for each in known() if issubclass(kind, class_named(each.kind))), None)
+
+
+def of(wrapper: object) -> Framework | None:
+    kind: type = type(wrapper)
+    found = _for_class(kind)
+    return None if found is None else found(wrapper)
+
+
+def each_in(modules: Iterable[nn.Module]) -> Iterator[Framework]:
+    return filter(None, map(of, modules))
+
+
+def beneath(root: nn.Module) -> list[Framework]:
+    """In the same order on every rank, ``root`` included."""
+    found, covered = [], set()
+    for each in each_in(root.modules()):
+        if id(each.wrapper) not in covered:
+            found.append(each)
+            inner = each_in(each.wrapper.modules()) if each.covers_inner else ()
+            covered |= {id(other.wrapper) for other in inner if type(other) is type(each)}
+    return found
+
+
+def gathered_in(modules: Iterable[nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
+    return (named for each in each_in(modules) for named in each.gathered())

@@ -1,0 +1,209 @@
+"""A ``DeepSpeedEngine``: ZeRO, and its pipeline."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from ... import _settings
+from ..._protocol.messages import Fact
+from ..._protocol.verdict import UPDATED
+from ..framework import Framework, class_named
+from ..part import BACKWARD, values_of
+
+TESTED = ("0.18", "0.19", "0.20")
+"""What is reset below is private to DeepSpeed, and a missed piece would give wrong weights without a sign."""
+_ENGINE, _PIPELINE = "deepspeed.runtime.engine:DeepSpeedEngine", "deepspeed.runtime.pipe.engine:PipelineEngine"
+_MICRO_STEPS, _EXTERNAL, _BATCH = "micro-steps", "external parameters", "pipeline's batch"
+_ZERO = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3")
+_MIXED_PRECISION = ("BF16_Optimizer", "FP16_Optimizer", "FP16_UnfusedOptimizer")
+
+
+def is_engine(target: object) -> bool:
+    return isinstance(target, class_named(_ENGINE))
+
+
+def is_pipeline(engine: object) -> bool:
+    return isinstance(engine, class_named(_PIPELINE))
+
+
+class DeepSpeed(Framework):
+    kind = _ENGINE
+    entries: ClassVar = {
+        _ENGINE: ["forward", "backward", "step"],
+        _PIPELINE: ["train_batch", "eval_batch", "_next_batch"],
+    }
+
+    @property
+    def _stage(self) -> int:
+        return int(self.wrapper.zero_optimization_stage())
+
+    def is_ready(self) -> bool:
+        return "micro_steps" in vars(self.wrapper)
+
+    def is_stateless(self) -> bool:
+        return self._stage < 3 and not is_pipeline(self.wrapper)
+
+    def shapes(self) -> object:
+        if is_pipeline(self.wrapper):
+            return None
+        return [tuple(getattr(each, "ds_shape", each.shape)) for each in self.wrapper.parameters()]
+
+    def moves(self, weight: torch.Tensor) -> bool:
+        return hasattr(weight, "ds_tensor")
+
+    def masters(self) -> list[torch.Tensor]:
+        groups = getattr(getattr(self.wrapper.optimizer, "optimizer", None), "param_groups", ())
+        return [each for group in groups for each in group["params"]]
+
+    def limit(self, after_backward: bool) -> str:
+        engine, version = self.wrapper, sys.modules["deepspeed"].__version__
+        if ".".join(version.split(".")[:2]) not in TESTED and not _settings.latest.allow_untested:
+            return (
+                f"discarding a step is known to be exact on DeepSpeed {TESTED[0]} to {TESTED[-1]}, and this is "
+                f"{version}. If `collsafe selftest` passes on it, set COLLSAFE_ALLOW_UNTESTED=1"
+            )
+        name = type(engine.optimizer).__name__
+        is_plain = not self._stage and isinstance(engine.optimizer, torch.optim.Optimizer)
+        offloads = filter(None, [engine.zero_offload_optimizer(), engine.zero_offload_param()])
+        features = {
+            f"the {name}": after_backward and not (is_plain or name in _ZERO + _MIXED_PRECISION),
+            "offloading to NVMe": any(each.device == "nvme" for each in offloads),
+            "mixture-of-experts layers": engine.has_moe_layers,
+            "DeepCompile": engine.is_deepcompile_enabled(),
+            "Muon": any(getattr(parameter, "use_muon", False) for parameter in engine.module.parameters()),
+            "hierarchical partitioning": engine.zero_hpz_partition_size() > 1,
+            "unmanaged gradient accumulation": not getattr(engine, "managed_gradient_accumulation", lambda: True)(),
+        }
+        used = (name for name, is_used in features.items() if is_used)
+        return next((f"DeepSpeed with {name} cannot be put back exactly" for name in used), "")
+
+    def save(self) -> None:
+        self._micro_steps: int = self.wrapper.micro_steps
+        self._modules_entered = len(_forward_stack()) if self._stage == 3 else 0
+        self._batch, self._read = "not begun", 0
+        """For a pipeline: how far it is, and how many micro-batches this stage has read."""
+
+    def running(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if method == "train_batch" and self._batch != "evaluating":
+            given = args[0] if args else kwargs.get("data_iter")
+            is_new = self._reads_data() and given is not None and given is not self.wrapper.data_iterator
+            self._batch = "begun on new data" if is_new else "begun"
+        elif method == "eval_batch":
+            self._batch = "evaluating"
+        self._read += method == "_next_batch"
+
+    def _reads_data(self) -> bool:
+        return is_pipeline(self.wrapper) and (self.wrapper.is_first_stage() or self.wrapper.is_last_stage())
+
+    def facts(self) -> Iterator[Fact]:
+        yield Fact(_MICRO_STEPS, str(self.wrapper.micro_steps), self.key)
+        external = sum(len(getattr(each, "_external_params", ())) for each in self.wrapper.modules())
+        yield Fact(_EXTERNAL, str(external), self.key)
+        if self._reads_data() or self._batch != "not begun":
+            yield Fact(_BATCH, self._batch)  # With no key, since each stage has other modules.
+
+    def obstacle(self, facts: Collection[Fact]) -> str:
+        batches = values_of(facts, _BATCH) if is_pipeline(self.wrapper) else set()
+        if len(values_of(facts, _EXTERNAL, self.key)) > 1:
+            return "ZeRO 3 had found parameters that are used outside their module on some ranks and not yet on others"
+        if "evaluating" in batches:
+            return "the stages of a DeepSpeed pipeline have read different amounts of the data to evaluate"
+        if batches >= {"not begun", "begun on new data"}:
+            return "a stage of a DeepSpeed pipeline has read from an iterator that another had not been given yet"
+        return ""
+
+    def release(self) -> None:
+        engine = self.wrapper
+        for timer in getattr(engine.timers, "timers", {}).values():
+            timer.reset()
+        engine.tput_timer.started = False
+        engine._running_engine_step = engine._running_engine_backward = engine._manual_backward_expected = False
+        if self._stage == 3:
+            _release_parameters(engine)
+            del _forward_stack()[self._modules_entered :]
+        if is_pipeline(engine):
+            engine.reset_activation_shape()  # Some stages may have told their shapes, and others not.
+            engine._force_grad_boundary, engine.loss = False, None
+            for buffers in engine.pipe_buffers.values():
+                buffers[:] = [None] * len(buffers)
+
+    def discard(self, facts: Collection[Fact]) -> None:
+        engine, dropped = self.wrapper, BACKWARD in facts
+        count = max(map(int, values_of(facts, _MICRO_STEPS, self.key))) if UPDATED in facts else self._micro_steps
+        # Accelerate tells it where a window ends, and then it counts only those.
+        window = engine.gradient_accumulation_steps() if engine._is_gradient_accumulation_boundary is None else 1
+        engine.micro_steps = count - count % window if dropped else count
+        if self._reads_data() and values_of(facts, _BATCH) - {"not begun"}:
+            with contextlib.suppress(StopIteration):  # So that the next inputs meet their own labels.
+                for _ in range(self._read, engine.micro_batches if engine.data_iterator is not None else 0):
+                    next(engine.data_iterator)
+        if not dropped:
+            return
+        engine.losses, optimizer = None, engine.optimizer
+        if type(optimizer).__name__ in _ZERO:
+            _drop_zero_gradients(optimizer, self._stage)
+        elif hasattr(optimizer, "clear_hp_grads"):
+            optimizer.clear_hp_grads()
+        _end_backward(optimizer)
+        for module in engine.module.modules() if self._stage == 3 else ():
+            getattr(module, "ds_recompute_parameters", set()).clear()
+            module.applied_pre_backward_ref_cnt = module.ds_grads_remaining = 0
+
+
+def _forward_stack() -> list[object]:
+    stack: list[object] = sys.modules["deepspeed.runtime.zero.parameter_offload"].FWD_MODULE_STACK
+    return stack
+
+
+def _end_backward(optimizer: Any) -> None:
+    if (hooks := getattr(optimizer, "_backward_hook_state", None)) is not None:
+        hooks.reset_for_new_step()
+        hooks.backward_active_depth = hooks.remaining_grad_acc_hooks = 0
+    elif hasattr(optimizer, "_backward_active_depth"):
+        optimizer._backward_active_depth = optimizer._remaining_grad_acc_hooks = 0
+
+
+def _drop_zero_gradients(optimizer: Any, stage: int) -> None:
+    optimizer.zero_grad()  # Under ZeRO 3 this also has the next gradients overwrite the accumulated ones.
+    reduced = optimizer.params_already_reduced
+    for key in list(reduced) if isinstance(reduced, dict) else range(len(reduced)):
+        reduced[key] = False
+    for bucket in optimizer.ipg_buckets.values():
+        getattr(bucket, "clear_params", bucket.clear)()
+    if optimizer.offload_optimizer if stage == 3 else optimizer.cpu_offload:
+        sys.modules["deepspeed"].get_accelerator().synchronize()  # Gradients may be on their way to the host.
+        optimizer.reset_cpu_buffers()
+    for name, value in vars(optimizer).items():
+        if name.startswith("_offload_") and name.endswith("_ids"):  # Which gradients the window has offloaded.
+            value.clear()
+    if stage == 3:
+        return
+    optimizer.extra_large_param_to_reduce.clear()
+    optimizer._clear_previous_reduced_grads()
+    optimizer._release_ipg_buffers()
+    getattr(optimizer, "_release_preflattened_grad_buffers", lambda: None)()
+    for sums in (optimizer.averaged_gradients, optimizer.all_grad_tensors):
+        sums.update(dict.fromkeys(sums))
+    optimizer.micro_step_id = sys.modules[type(optimizer).__module__].INITIAL_MICRO_STEP_ID
+
+
+def _release_parameters(engine: Any) -> None:
+    """Each rank stopped with other parameters gathered, and at another place in the trace that prefetching follows."""
+    # An engine that is not trained has no optimizer around this.
+    coordinator = getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
+    for name in ("inflight_param_registry", "active_backward_submodules", "ongoing_fetch_leaf_module_events"):
+        getattr(coordinator, f"_PartitionedParameterCoordinator__{name}", set()).clear()
+    for parameter in engine.module.parameters():
+        if parameter.ds_status.name == "INFLIGHT":
+            parameter.ds_status = type(parameter.ds_status).AVAILABLE  # Only so that it can be let go of.
+    coordinator.release_and_reset_all(engine.module)
+    if not coordinator.is_invalid_trace():
+        coordinator._invalidate_trace()
+    for module in engine.module.modules():
+        if hasattr(module._parameters, "_in_forward"):
+            module._parameters._in_forward = False
