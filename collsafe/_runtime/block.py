@@ -39,6 +39,10 @@ class TrainingState:
         """Parameters and optimizer state, which filler must never reach."""
         return ()
 
+    def gathered(self) -> set[int]:
+        """The ids of the parameters that only stand in for shards. Filler may reach those."""
+        return set()
+
     def ignored(self) -> Container[int]:
         """The ids of the tensors that the user answers for."""
         return ()

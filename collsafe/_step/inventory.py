@@ -102,7 +102,7 @@ def adopt(leaves: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     for key in known.intersection(map(id, loose())):
         _loose.pop(key, None)  # It has found a module since.
     known.update(map(id, loose()))
-    known.update(id(each) for _, each in framework.gathered_in(everything))
+    known.update(gathered())
     fresh = {id(each): each for each in leaves if type(each) in PLAIN and id(each) not in known}
     _loose.update(fresh)
     return list(fresh.values())
@@ -184,18 +184,22 @@ def name_of(weight: torch.Tensor, known: dict[int, str] | None = None) -> str:
     return f"the parameter {name}" if name else f"a parameter of shape {list(weight.shape)} that is in no module"
 
 
+def gathered() -> set[int]:
+    return {id(each) for _, each in framework.gathered_in(modules)}
+
+
 def weights(target: Iterable[nn.Module]) -> Iterator[torch.Tensor]:
     """All parameters and optimizer state, as this rank stores them."""
     install()
     for root in target:
         include(root)
     states = [state for optimizer in optimizers for state in list(optimizer.state.values()) if isinstance(state, dict)]
-    gathered = {id(each) for _, each in framework.gathered_in(modules)}
+    stand_ins = gathered()
     shards = {
         id(each): each for wrapper in framework.each_in(modules) if wrapper.is_ready() for each in wrapper.shards()
     }
     for each in (
-        *(each for each in tensors_in(modules) if id(each) not in gathered and id(each) not in shards),
+        *(each for each in tensors_in(modules) if id(each) not in stand_ins and id(each) not in shards),
         *shards.values(),
         *loose_weights(),
         *(value for state in states for value in list(state.values())),

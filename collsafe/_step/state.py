@@ -47,6 +47,10 @@ class TargetState(TrainingState):
         ignored = self.ignored()
         return (each for each in load("_step.inventory").weights(self.roots()) if id(each) not in ignored)
 
+    def gathered(self) -> set[int]:
+        found: set[int] = load("_step.inventory").gathered()
+        return found
+
     def prints(self, facts: Collection[Fact]) -> Iterable[Print]:
         if not sys.modules.get("torch"):
             return ()

@@ -59,6 +59,7 @@ class Baseline:
             self._copies, self._is_done = [(buffer, memory.copy(buffer)) for buffer in buffers], True
             return
         weights = [each for block in team.thread.blocks for each in block.state.weights()] if tainted else []
+        self._gathered = team.thread.blocks[-1].state.gathered() if tainted and team.thread.blocks else set()
         threading.Thread(target=self._run, args=(buffers, weights, on_done), name="collsafe-read", daemon=True).start()
 
     def _buffers(self) -> list[torch.Tensor]:
@@ -94,7 +95,9 @@ class Baseline:
         copies, checksums, problem = [], [], ""
         try:
             found = survey.everything(weights, self._results) if self._gate else []
-            found = [each for each in found if id(each.tensor) not in self._ignored]
+            found = [
+                each for each in found if not (id(each.tensor) in self._ignored or id(each.tensor) in self._gathered)
+            ]
             self._step_aside(self._gate.device if self._gate else next(b.device for b in buffers if not b.is_cpu))
             for buffer in buffers:
                 copies.append((buffer, memory.copy(buffer)))

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+_NAMELESS = "a weight of shape"
+
 
 class Found(NamedTuple):
     tensor: torch.Tensor
@@ -52,8 +54,9 @@ def everything(named: Iterable[torch.Tensor], results: Container[int]) -> list[F
     """``results`` are the addresses at which the collectives in question write."""
     found: dict[int, Found] = {}
     for tensor, name in _candidates(named, results):
+        is_trained = tensor.requires_grad or name.startswith(_NAMELESS)  # FSDP1's shards need no gradient.
         for part in parts(tensor):
-            found.setdefault(id(part), Found(part, name, tensor.requires_grad))
+            found.setdefault(id(part), Found(part, name, is_trained))
     return list(found.values())
 
 
@@ -73,10 +76,10 @@ def _candidates(named: Iterable[torch.Tensor], results: Container[int]) -> Itera
             for key, value in list(state.items()) if isinstance(state, dict) else ():
                 if isinstance(value, torch.Tensor):
                     yield value, f"{key} in the state of {owner}"
-    yield from ((each, f"a weight of shape {list(each.shape)}") for each in named)
+    yield from ((each, f"{_NAMELESS} {list(each.shape)}") for each in named)
     for each in objects:
         if isinstance(each, nn.Parameter) or (type(each) is torch.Tensor and _is_updated_by_hand(each, results)):
-            yield each, f"a weight of shape {list(each.shape)}"
+            yield each, f"{_NAMELESS} {list(each.shape)}"
 
 
 def _is_updated_by_hand(tensor: torch.Tensor, results: Container[int]) -> bool:

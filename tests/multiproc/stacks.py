@@ -17,6 +17,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from .support import batch, ddp, device, fsdp, make_model
 
+SHARDED = (torch_fsdp.FSDPModule, torch_fsdp.FullyShardedDataParallel)
+
 
 def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -212,6 +214,7 @@ def prepare_accelerate_for(kind):
         if fsdp_plugin is not None:
             self.distributed_type, self.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
             self._mixed_precision == "no" or fsdp_plugin.set_mixed_precision(self._mixed_precision)
+            accelerate.PartialState._shared_state["distributed_type"] = self.distributed_type
             fsdp_plugin.sync_module_states = False
 
     state.__init__ = with_fsdp
@@ -224,7 +227,7 @@ class Accelerated(Plain):
         options = {"kwargs_handlers": [accelerate.DistributedDataParallelKwargs(bucket_cap_mb=0.0005)]}
         if fsdp_version or stage:
             prepare_accelerate_for("deepspeed" if stage else "fsdp")
-            accelerate.state.AcceleratorState._reset_state()
+            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
         if fsdp_version:
             wrap = {"auto_wrap_policy": "size_based_wrap", "min_num_params": 100, "use_orig_params": True}
             options = {"fsdp_plugin": accelerate.FullyShardedDataParallelPlugin(fsdp_version=fsdp_version, **wrap)}
@@ -235,6 +238,7 @@ class Accelerated(Plain):
         assert self.target.distributed_type.name == ("FSDP" if fsdp_version else "DEEPSPEED" if stage else "MULTI_CPU")
         model, self.window = make_model(buffers=not (fsdp_version or stage)), window
         self.model, self.optimizer = self.target.prepare(model, adamw(model))
+        assert isinstance(self.model, SHARDED) == bool(fsdp_version)
 
     def state(self):
         return state_of_engine(self.model) if hasattr(self.model, "micro_steps") else super().state()

@@ -25,11 +25,27 @@ from .support import finish, free_port, run, start, torchrun, write_script
 SELFTEST = ("-m", "collsafe", "selftest")
 ON_THE_CPU = {
     **dict.fromkeys(["start", "healthy", "error_in_collective", "ddp_skip", "divergence", "teardown"], "passed"),
-    "fsdp2_skip": "passed" if torch.torch_version.TorchVersion(torch.__version__) >= "2.13" else "not applicable",
-    "real_oom": "not applicable",
+    **dict.fromkeys(["fsdp2_skip", "fsdp1_skip"], "passed"),
+    **dict.fromkeys(["deepspeed_skip", "real_oom"], "not applicable"),
     **dict.fromkeys(["stall", "lost_rank"], "not run"),
 }
-ON_MPI4PY = ON_THE_CPU | dict.fromkeys(["ddp_skip", "fsdp2_skip", "teardown"], "not applicable")
+ON_MPI4PY = ON_THE_CPU | dict.fromkeys(["ddp_skip", "fsdp2_skip", "fsdp1_skip", "teardown"], "not applicable")
+
+
+@pytest.fixture(autouse=True)
+def without_deepspeed(tmp_path_factory, monkeypatch):
+    """Its check takes a quarter of a minute, so only one test has it."""
+    directory = tmp_path_factory.mktemp("site")
+    (directory / "sitecustomize.py").write_text("import sys\nsys.modules['deepspeed'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(directory))
+    monkeypatch.setattr(training, "deepspeed_obstacle", lambda _: "it is left out")
+
+
+def test_it_tries_a_deepspeed_of_an_untested_version(tmp_path, monkeypatch):
+    pytest.importorskip("deepspeed")
+    monkeypatch.delenv("PYTHONPATH")
+    result = torchrun(wrapped(tmp_path, "import deepspeed\ndeepspeed.__version__ = '0.99.0'"), "--device=cpu")
+    assert result.returncode == 0 and "3 of DeepSpeed 0.99.0" in result.stdout, result.stdout + result.stderr
 
 
 def statuses(report):
@@ -73,12 +89,9 @@ def test_under_mpiexec_with_a_stall_and_no_address():
     assert re.fullmatch(r"OK: \d passed, \d not applicable, 1 not run", lines[-1])
 
 
-def test_under_srun_with_a_noisy_torch_that_cannot_reset_fsdp2(tmp_path):
+def test_under_srun_with_a_noisy_torch(tmp_path):
     preamble = """
 import atexit, os, torch.distributed as dist
-from torch.distributed.fsdp import FSDPModule
-if hasattr(FSDPModule, "reset_iter_state"):
-    del FSDPModule.reset_iter_state
 all_reduce = dist.all_reduce
 dist.all_reduce = lambda *arguments, **options: os.write(1, b"noise\\n") and all_reduce(*arguments, **options)
 atexit.register(print, "farewell")
@@ -92,8 +105,7 @@ atexit.register(print, "farewell")
     assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stdout + first.stderr
     report = json.loads(first.stdout)
     assert (report["launcher"], report["ranks"]) == ("Slurm", 2)
-    assert statuses(report) == ON_THE_CPU | {"fsdp2_skip": "not applicable"}
-    assert "reset_iter_state" in detail(report, "fsdp2_skip")
+    assert statuses(report) == ON_THE_CPU
     assert "noise" in first.stderr and "farewell" in first.stderr
 
 
@@ -233,8 +245,8 @@ def test_each_check_can_fail():
         assert_fails(checks.usable, job, "numbers 1 to 2 gave 1", job, "sum", lambda number: number)
         assert_fails(checks.healthy, job, "^rank 1: the weights differ", training, "agreed", nudging)
         assert_a_skip_can_fail(checks.ddp_skip, job)
-        if ON_THE_CPU["fsdp2_skip"] == "passed":
-            assert_a_skip_can_fail(checks.fsdp2_skip, job)
+        assert_a_skip_can_fail(checks.fsdp2_skip, job)
+        assert_a_skip_can_fail(checks.fsdp1_skip, job)
         assert_fails(checks.error_in_collective, job, "there was no ValueError", checks, "agree_raise", swallowing)
         assert_fails(checks.error_in_collective, job, "the error blames", checks, "agree_raise", misblaming)
         assert_fails(checks.divergence, job, "there was no DivergenceError", checks, "agree_raise", swallowing)

@@ -10,7 +10,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import collsafe
 
-from .stacks import flatten, prepare_accelerate_for, state_of_engine, zero_config
+from .stacks import SHARDED, flatten, prepare_accelerate_for, state_of_engine, zero_config
 from .support import fails
 from .sweep import SAMPLE, Injected, boundaries
 from .test_guard_trainer import QUIET, InOrder, losses
@@ -18,6 +18,7 @@ from .test_guard_trainer import QUIET, InOrder, losses
 transformers = pytest.importorskip("transformers")
 pytestmark = [pytest.mark.ranks(2, timeout=3000), pytest.mark.filterwarnings("ignore")]
 T5 = "google/flan-t5-small"
+takes_a_minute = pytest.mark.skipif(not SAMPLE, reason="tox -e stacks runs it")
 IS_OLD = transformers.__version__.startswith("4.")
 
 
@@ -29,6 +30,7 @@ def arguments_for(stack, directory, layer, **options):
     else:
         config = {"transformer_layer_cls_to_wrap": [layer], "fsdp_version" if IS_OLD else "version": int(stack[-1])}
         options |= {"fsdp": "full_shard auto_wrap", "fsdp_config": config | {"sync_module_states": False}}
+        options["fsdp_config"]["state_dict_type"] = "SHARDED_STATE_DICT"
     return transformers.TrainingArguments(directory, optim="adamw_torch", gradient_checkpointing=True, **options)
 
 
@@ -54,6 +56,7 @@ def whole_state(trainer):
     assert "step" not in schedule and "__reduce_ex__" not in schedule
     if trainer.is_deepspeed_enabled:
         return [*state_of_engine(model), schedule["last_epoch"]]
+    assert isinstance(model, SHARDED) == trainer.is_fsdp_enabled
     moments = [{key: each[key] for key in sorted(each)} for each in trainer.optimizer.state.values() if each]
     return [*flatten(list(model.parameters())), *sorted(flatten(moments)), schedule["last_epoch"]]
 
@@ -82,18 +85,18 @@ STACKS = [("fsdp1", False), ("fsdp2", True), ("zero2", True), ("zero3", False)]
 
 @pytest.mark.parametrize(("stack", "lora"), STACKS + [(stack, not lora) for stack, lora in STACKS] * bool(SAMPLE))
 def test_a_skipped_window_leaves_no_trace_and_a_resume_starts_after_it(stack, lora, shared_tmp_path):
-    reference = make_trainer(stack, shared_tmp_path, [0, 2, 3], lora)
+    reference = make_trainer(stack, shared_tmp_path, [0, 2, 3], lora, save_strategy="steps", save_steps=1)
     reference.train()
     expected, counts = whole_state(reference), train(make_trainer(stack, shared_tmp_path, [0, 1], lora))
     cases = [(culprit, (n, at)) for culprit in (0, 1) for n in (2, 3) for at in range(counts[n])]
     for case in random.Random(stack).sample(cases, min(len(cases), SAMPLE or 1)):
-        trainer = make_trainer(stack, shared_tmp_path, range(4), lora, save_strategy="steps", save_steps=2)
+        trainer = make_trainer(stack, shared_tmp_path / "own", range(4), lora, save_strategy="steps", save_steps=2)
         train(trainer, *case)
         assert (trainer.state.global_step, whole_state(trainer)) == (4, expected), case
     resumed = make_trainer(stack, shared_tmp_path, range(4), lora)
-    train(resumed, resume_from_checkpoint=str(shared_tmp_path / "checkpoint-2"))
-    counters = slice(-1) if "zero" not in stack else slice(-2)  # DeepSpeed does not store its count of micro-steps.
-    assert whole_state(resumed)[counters] == expected[counters] and whole_state(resumed)[-1] == 3
+    train(resumed, resume_from_checkpoint=str(shared_tmp_path / "own" / "checkpoint-2"))
+    (reference := make_trainer(stack, shared_tmp_path, [0, 2, 3], lora)).train(str(shared_tmp_path / "checkpoint-1"))
+    assert whole_state(resumed) == whole_state(reference) and whole_state(resumed)[-1] == 3
 
 
 @pytest.mark.parametrize("stack", ["fsdp1", "zero3"])
@@ -114,7 +117,8 @@ def test_after_a_refusal_a_checkpoint_is_saved_and_loads(stack, shared_tmp_path,
     on_start = {"on_train_begin": lambda *_, **__: loaded.extend(whole_state(resumed))}
     resumed.add_callback(type("Look", (transformers.TrainerCallback,), on_start))
     resumed.train(str(shared_tmp_path / "checkpoint-1"))
-    assert loaded[:-2] == whole_state(reference)[:-2] and resumed.state.global_step == 3
+    count = len(list(reference.model.parameters()))
+    assert loaded[:count] == whole_state(reference)[:count] and resumed.state.global_step == 3
 
 
 def fine_tune_t5(directory, precision, **options):
@@ -134,6 +138,7 @@ def fine_tune_t5(directory, precision, **options):
     return trainer
 
 
+@takes_a_minute
 def test_flan_t5_in_float16_logs_a_loss_of_0_and_guard_says_why(shared_tmp_path):
     (trainer := fine_tune_t5(shared_tmp_path, "fp16", max_steps=2, warmup_steps=1)).train()
     assert [(each["loss"], each["learning_rate"]) for each in trainer.state.log_history[:2]] == [(0.0, 0.0)] * 2
@@ -142,6 +147,7 @@ def test_flan_t5_in_float16_logs_a_loss_of_0_and_guard_says_why(shared_tmp_path)
     assert "float16 overflow" in str(caught.error) and "try bfloat16" in str(caught.error)
 
 
+@takes_a_minute
 @pytest.mark.inject("oom@backward:rank=1,step=2")
 def test_flan_t5_in_bfloat16_learns_and_an_oom_costs_one_step(shared_tmp_path):
     trainer = collsafe.guard(fine_tune_t5(shared_tmp_path, "bf16", max_steps=3), skip=torch.OutOfMemoryError)

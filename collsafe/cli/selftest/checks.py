@@ -6,8 +6,11 @@ Importing this file does not import torch, which a job on mpi4py may lack.
 
 from __future__ import annotations
 
+import functools
 import os
+import sys
 import time
+from unittest import mock
 
 from ... import DivergenceError, RankLostError, StallError, agree_raise
 from ..._runtime import processes
@@ -71,6 +74,30 @@ def fsdp2_skip(job: Job) -> str:
 
     training.compare_skip(job, training.sharded, training.raise_oom)
     return "after an error in backward, the shards equal a run's without that batch"
+
+
+@check
+def fsdp1_skip(job: Job) -> str:
+    if job.device is None:
+        raise NotApplicable(_NEEDS_TORCH)
+    from . import training
+
+    training.compare_skip(job, training.flattened, training.raise_oom)
+    return "after an error in backward, the shards equal a run's without that batch"
+
+
+@check
+def deepspeed_skip(job: Job) -> str:
+    if job.device is None:
+        raise NotApplicable(_NEEDS_TORCH)
+    from . import training
+
+    require_applicable(job, training.deepspeed_obstacle(job.device))
+    # This check is how a user finds out whether to allow an untested version.
+    with mock.patch.dict(os.environ, COLLSAFE_ALLOW_UNTESTED="1"):
+        for stage in (1, 2, 3):
+            training.compare_skip(job, functools.partial(training.with_zero, stage=stage), training.raise_oom)
+    return f"the same holds for ZeRO 1, 2 and 3 of DeepSpeed {sys.modules['deepspeed'].__version__}"
 
 
 @check
@@ -138,5 +165,5 @@ def teardown(job: Job) -> str:
     return job.destroy()
 
 
-USUAL = (healthy, error_in_collective, ddp_skip, fsdp2_skip, real_oom, divergence)
+USUAL = (healthy, error_in_collective, ddp_skip, fsdp2_skip, fsdp1_skip, deepspeed_skip, real_oom, divergence)
 ENDING = (stall, lost_rank)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import importlib.util
+import os
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from ... import Step, agreed
+from ..._step.frameworks.deepspeed import is_engine
 from .job import Job
 from .verdicts import require, require_blame
 
@@ -45,6 +49,34 @@ def sharded(layers: nn.Sequential, device: torch.device) -> nn.Module:
     return layers
 
 
+def flattened(layers: nn.Sequential, device: torch.device) -> nn.Module:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+    return FullyShardedDataParallel(layers, auto_wrap_policy=ModuleWrapPolicy({nn.Linear}), device_id=device)
+
+
+def with_zero(layers: nn.Sequential, device: torch.device, stage: int) -> nn.Module:
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It is for inference, and compiles for a minute.
+    # Small buckets and nothing kept gathered, or so small a model would have hardly any collectives.
+    zero = {"stage": stage, "reduce_bucket_size": _WIDTH**2, "stage3_param_persistence_threshold": 0}
+    config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": zero | {"stage3_prefetch_bucket_size": 0}}
+    os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
+    optimizer = torch.optim.Adam(layers.parameters())
+    engine: nn.Module = deepspeed.initialize(model=layers, optimizer=optimizer, config=config)[0]
+    return engine
+
+
+def deepspeed_obstacle(device: torch.device) -> str:
+    """Why DeepSpeed cannot be tried here, if it cannot."""
+    if importlib.util.find_spec("deepspeed") is None:
+        return "DeepSpeed is not installed"
+    own = importlib.import_module("deepspeed").get_accelerator().device_name()
+    return "" if own == device.type else f"DeepSpeed runs on {own} here, and the checks on {device.type}"
+
+
 def raise_oom(device: torch.device) -> None:
     raise torch.OutOfMemoryError("out of memory, as planned by collsafe selftest")
 
@@ -66,10 +98,10 @@ class _Run:
         assert job.device is not None
         self._job, self._device, self._fault = job, job.device, fault
         layers = _layers(job.device)
+        layers.get_submodule("1.0").register_forward_hook(self._arm)
         self._model = wrap(layers, job.device)
         self._optimizer = torch.optim.Adam(self._model.parameters())
         self._is_due = self.fired = False
-        layers.get_submodule("1.0").register_forward_hook(self._arm)
 
     def _arm(self, module: nn.Module, inputs: object, output: torch.Tensor) -> None:
         if self._is_due:
@@ -84,9 +116,15 @@ class _Run:
         job = self._job
         self._is_due = (batch, job.rank) == (_BAD_BATCH, job.culprit)
         inputs = torch.randn(8, _WIDTH, generator=torch.Generator().manual_seed(batch * job.size + job.rank))
-        self._model(inputs.to(self._device)).square().mean().backward()
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        model: Any = self._model
+        loss = model(inputs.to(self._device)).square().mean()
+        if is_engine(model):
+            model.backward(loss)
+            model.step()
+        else:
+            loss.backward()
+            self._optimizer.step()
+            self._optimizer.zero_grad()
 
     def plain(self, batches: Iterable[int]) -> _Run:
         for batch in batches:
@@ -103,7 +141,8 @@ class _Run:
 
     def digest(self) -> str:
         """Of this rank's weights."""
-        own = (each.to_local() if hasattr(each, "to_local") else each for each in self._model.parameters())
+        shards = (getattr(each, "ds_tensor", each) for each in self._model.parameters())
+        own = (each.to_local() if hasattr(each, "to_local") else each for each in shards)
         weights = torch.cat([each.detach().cpu().flatten() for each in own])
         require(weights.isfinite().all(), "the weights are not finite")
         return hashlib.blake2b(bytes(weights.view(torch.uint8).tolist()), digest_size=4).hexdigest()
