@@ -97,7 +97,7 @@ def test_only_the_state_machine_writes_its_state():
     assert writers == {"machine.py"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_demo_runs_when_installed_elsewhere(source, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
 

@@ -21,7 +21,7 @@ class Patch(str, enum.Enum):
     UPDATES = "Global hooks on an optimizer's step, and the update of a DeepSpeed engine"
     BACKWARD = "Autograd's entry point"
     SCALER = "GradScaler's scale, unscale_ and step"
-    WRAPPERS = "The forward pass of DDP, FSDP and DeepSpeed engines"
+    WRAPPERS = "The methods that run DDP, FSDP, DeepSpeed engines and pipeline schedules"
     CONSTRUCTORS = "The constructors of modules, optimizers and schedulers"
     GUARD = "Methods of the objects that guard was given"
 

@@ -529,7 +529,7 @@ def test_a_plain_model_that_mpi_keeps_in_step_skips_a_batch():
 
 
 @needs_torch
-@pytest.mark.parametrize("example", ["with_accelerate.py", "with_deepspeed.py"])
+@pytest.mark.parametrize("example", ["with_accelerate.py", pytest.param("with_deepspeed.py", marks=pytest.mark.slow)])
 def test_a_framework_job_that_mpiexec_started(mpiexec, example, request):
     from ..multiproc.support import free_port
 

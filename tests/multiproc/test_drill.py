@@ -49,6 +49,7 @@ def test_it_finds_none_in_the_guarded_script(drill):
     assert {case["spec"].partition("rank=")[2][0] for case in cases} == {"0", "1"}
 
 
+@pytest.mark.slow
 def test_stuck_and_dead_ranks_leave_no_peer_hanging(drill):
     status, out, _ = drill("--faults=hang,gil_hang,exit", "--sites=backward", EXAMPLES / "guarded.py")
     assert (status, "6 all raised." in out) == (0, True), out

@@ -28,6 +28,7 @@ def test_under_torchrun(name, tmp_path):
 
 
 @needs("deepspeed")
+@pytest.mark.slow
 def test_under_the_deepspeed_launcher(tmp_path):
     launcher = ["-m", "deepspeed.launcher.runner", "--num_accelerators=2", f"--master_port={free_port()}"]
     check(run(*launcher, EXAMPLES / "with_deepspeed.py", cwd=tmp_path, COLLSAFE_INJECT=FAULT), 1)

@@ -201,7 +201,11 @@ def test_an_uncaught_error_ends_the_process(blocker, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("value_error", "rank 1 raised ValueError"), ("hang", "rank 1 made no progress")]
+    ("fault", "cause"),
+    [
+        ("value_error", "rank 1 raised ValueError"),
+        pytest.param("hang", "rank 1 made no progress", marks=pytest.mark.slow),
+    ],
 )
 def test_torchrun_reports_the_real_root_cause(fault, cause, tmp_path):
     script = """

@@ -81,7 +81,7 @@ def resources():
 
 
 @pytest.mark.ranks(3, timeout=250)
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_500_blocks_with_random_failures_leave_nothing_behind(strict, rank):
     logging.getLogger("collsafe").setLevel(logging.ERROR)
     pair, shared, own = dist.new_group([0, 2]), random.Random(7), random.Random(rank)
@@ -122,6 +122,7 @@ def test_500_blocks_with_random_failures_leave_nothing_behind(strict, rank):
 
 
 @pytest.mark.ranks(4, timeout=280)
+@pytest.mark.slow
 def test_2000_healthy_blocks_on_loaded_cores(rank, caplog):
     trace = Trace()
     stop, own = threading.Event(), random.Random(rank)
@@ -340,6 +341,7 @@ def test_computing_before_a_wait_is_not_waiting(rank):
 
 @pytest.mark.ranks(2, timeout=200)
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_a_ledger_too_large_for_the_store(rank):
     trace = Trace()
     tensors = [torch.ones(1) for _ in range(6000)]

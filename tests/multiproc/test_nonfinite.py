@@ -145,7 +145,7 @@ def pretrained_trainer(directory, model, rows, **options):
     return trainer
 
 
-@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.parametrize("guarded", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_t5_in_float16(guarded, shared_tmp_path):
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small", dtype=torch.float16)
     rows = [{"input_ids": [13959, 1566, 12, 2968, 10, 8774, 1], "labels": [1630, 32, 1]}] * 6

@@ -121,7 +121,7 @@ def test_last(world_size):
 """
 
 
-@pytest.mark.parametrize("options", [[], ["-n2"]], ids=["plain", "xdist"])
+@pytest.mark.parametrize("options", [pytest.param([], marks=pytest.mark.slow), ["-n2"]], ids=["plain", "xdist"])
 def test_a_whole_suite(options, pytester):
     pytester.makepyfile(test_suite=SUITE)
     result = pytester.runpytest_subprocess(

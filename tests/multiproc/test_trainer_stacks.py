@@ -18,7 +18,6 @@ from .test_guard_trainer import QUIET, InOrder, losses
 transformers = pytest.importorskip("transformers")
 pytestmark = [pytest.mark.ranks(2, timeout=3000), pytest.mark.filterwarnings("ignore")]
 T5 = "google/flan-t5-small"
-takes_a_minute = pytest.mark.skipif(not SAMPLE, reason="tox -e stacks runs it")
 IS_OLD = transformers.__version__.startswith("4.")
 
 
@@ -138,7 +137,7 @@ def fine_tune_t5(directory, precision, **options):
     return trainer
 
 
-@takes_a_minute
+@pytest.mark.slow
 def test_flan_t5_in_float16_logs_a_loss_of_0_and_guard_says_why(shared_tmp_path):
     (trainer := fine_tune_t5(shared_tmp_path, "fp16", max_steps=2, warmup_steps=1)).train()
     assert [(each["loss"], each["learning_rate"]) for each in trainer.state.log_history[:2]] == [(0.0, 0.0)] * 2
@@ -147,7 +146,7 @@ def test_flan_t5_in_float16_logs_a_loss_of_0_and_guard_says_why(shared_tmp_path)
     assert "float16 overflow" in str(caught.error) and "try bfloat16" in str(caught.error)
 
 
-@takes_a_minute
+@pytest.mark.slow
 @pytest.mark.inject("oom@backward:rank=1,step=2")
 def test_flan_t5_in_bfloat16_learns_and_an_oom_costs_one_step(shared_tmp_path):
     trainer = collsafe.guard(fine_tune_t5(shared_tmp_path, "bf16", max_steps=3), skip=torch.OutOfMemoryError)
