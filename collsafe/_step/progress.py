@@ -49,8 +49,7 @@ def _surroundings() -> list[Surroundings]:
 
 def open_step(state: StepState, loop: Loop | None) -> None:
     """Without a ``loop``, nothing but the target is followed."""
-    _install()
-    wrappers.follow(_running)
+    install()
     # A loader's worker has a copy of every model, and trains none.
     if loop is not None and torch.utils.data.get_worker_info() is None and not devices.is_lost_by_fork():
         state.surroundings = Surroundings(
@@ -133,8 +132,9 @@ def _watch_scaler(method: Callable[..., Any]) -> Callable[..., Any]:
     return watched
 
 
-def _install() -> None:
+def install() -> None:
     """For each step, since a framework may be imported late."""
+    wrappers.follow(_running)
     if (engine := getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)) is not None:
         patches.replace(Patch.UPDATES, engine, "_take_model_step", updates.around_update)
     if patches.is_new(Patch.UPDATES):

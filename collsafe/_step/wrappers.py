@@ -47,12 +47,14 @@ def _call(functions: list[Callable[[bool], None]], has_returned: bool) -> None:
 
 
 def _telling(plain: Callable[..., Any], kind: type[Framework], name: str, listener: Listener) -> Callable[..., Any]:
-    tell = internals.never_compiled(listener)
+    @internals.never_compiled
+    def tell(owner: Any, args: Any, kwargs: Any) -> list[Callable[[bool], None]]:
+        return listener(kind.wrapper_of(owner, args), name, args, kwargs)
 
     @functools.wraps(plain)
     @calls_users_code
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        after = [] if internals.is_traced() else tell(kind.wrapper_of(self, args), name, args, kwargs)
+        after = [] if internals.is_traced() else tell(self, args, kwargs)
         if not after:
             return plain(self, *args, **kwargs)
         try:

@@ -10,6 +10,7 @@ import deepspeed
 import torch
 
 from .._settings import log
+from .._step import progress
 from .._step.frameworks.deepspeed import is_pipeline
 from .._step.part import Part
 from ._health import METRIC, Health
@@ -20,6 +21,7 @@ from ._wrapping import attach, wrap
 def guard(engine: Any, options: Options) -> None:
     if not hasattr(engine, "_collsafe"):
         require(engine, ["_take_model_step", "micro_steps"], "deepspeed", deepspeed.__version__, "0.18 to 0.20")
+        progress.install()  # First, since the guard keeps the methods that it finds.
         attach(engine, "_collsafe", _Guard(engine, options))
     engine._collsafe.options = engine._collsafe.health.options = options
 

@@ -76,8 +76,8 @@ def test_the_harness_gives_a_plain_trainer_the_whole_world(tmp_path):
 
 
 def test_a_healthy_run_is_unchanged(shared_tmp_path):
-    plain, guarded = (make_trainer(shared_tmp_path, Items(range(16))) for _ in range(2))
-    outputs = plain.train(), collsafe.guard(collsafe.guard(guarded)).train()
+    outputs = [(plain := make_trainer(shared_tmp_path, Items(range(16)))).train()]
+    outputs.append(collsafe.guard(collsafe.guard(guarded := make_trainer(shared_tmp_path, Items(range(16))))).train())
     assert (state(guarded), losses(guarded)) == (state(plain), losses(plain))
     assert outputs[0].training_loss == outputs[1].training_loss
 

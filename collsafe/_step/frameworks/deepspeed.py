@@ -95,7 +95,8 @@ class DeepSpeed(Framework):
             self._batch = "begun on new data" if is_new else "begun"
         elif method == "eval_batch":
             self._batch = "evaluating"
-        self._read += method == "_next_batch"
+        elif method == "_next_batch":
+            self._batch, self._read = self._batch.removeprefix("not "), self._read + 1
 
     def _reads_data(self) -> bool:
         return is_pipeline(self.wrapper) and (self.wrapper.is_first_stage() or self.wrapper.is_last_stage())

@@ -5,23 +5,21 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import Any
 
 from ..._protocol.messages import Fact
 from ..framework import Framework
 
-_MODULE = "torch.distributed.pipelining.schedules"
+_KIND = "torch.distributed.pipelining.schedules:_PipelineSchedule"
 
 
 class Pipelining(Framework):
-    kind = f"{_MODULE}:_PipelineSchedule"
-    entries: ClassVar = {f"{_MODULE}:PipelineScheduleSingle": ["step"], f"{_MODULE}:PipelineScheduleMulti": ["step"]}
+    # Each ``step`` calls this just after it has let go of the last one's outputs, which a copy would keep alive.
+    kind, entries = _KIND, {_KIND: ["_split_inputs"]}
 
     def save(self) -> None:
         """That includes whether the stages have told each other their shapes, which a failure can cut short."""
         stages = getattr(self.wrapper, "_stages", None) or [self.wrapper._stage]
-        for stage in stages:
-            stage.clear_runtime_states()  # As the step is about to. The copy would keep the last step's outputs alive.
         self._saved = [(each, _attributes(each)) for each in (self.wrapper, *stages)]
 
     def discard(self, facts: Collection[Fact]) -> None:
