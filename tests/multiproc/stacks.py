@@ -15,6 +15,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 
+from collsafe.cli.selftest.training import own_part
+
 from .support import batch, ddp, device, fsdp, make_model
 
 SHARDED = (torch_fsdp.FSDPModule, torch_fsdp.FullyShardedDataParallel)
@@ -273,7 +275,7 @@ def zero_config(stage, window=1, zero=None, **config):
 
 
 def state_of_engine(engine):
-    weights = [getattr(parameter, "ds_tensor", parameter) for parameter in engine.parameters()]
+    weights = list(map(own_part, engine.parameters()))
     inner = getattr(engine.optimizer, "optimizer", engine.optimizer)
     return [*flatten(weights, list(inner.state.values())), engine.global_steps, engine.micro_steps]
 
@@ -288,6 +290,8 @@ def make_engine(stage, window=1, model=None, **options):
 
 class Zero(Plain):
     def __init__(self, stage, window=1, **options):
+        if not stage and "bf16" in options and start_deepspeed().__version__ == "0.18.4":
+            pytest.skip("this DeepSpeed never clears the gradients there, and collsafe refuses")
         self.target = self.model = make_engine(stage, window, **options)
         self.window = window
 
@@ -313,6 +317,8 @@ class Zero(Plain):
 class ZeroPipeline(Zero):
     def __init__(self, stage, **options):
         deepspeed, self.window, self.queue = start_deepspeed(), 1, collections.deque()
+        if not stage and deepspeed.__version__ == "0.18.4":
+            pytest.skip("this DeepSpeed cannot run a pipeline outside ZeRO")
         torch.manual_seed(0)
         layers = [nn.Linear(8, 8) for _ in range(4)]
         model = deepspeed.PipelineModule(layers, num_stages=2, loss_fn=nn.MSELoss(), partition_method="uniform")

@@ -72,6 +72,8 @@ class DeepSpeed(Framework):
         offloads = filter(None, [engine.zero_offload_optimizer(), engine.zero_offload_param()])
         features = {
             f"the {name}": after_backward and not (is_plain or name in _ZERO + _MIXED_PRECISION),
+            # Some of its releases never clear the gradients there, so dropping them would change the run.
+            "bf16 outside ZeRO on 0.18": version.startswith("0.18.") and engine.bfloat16_enabled() and not self._stage,
             "offloading to NVMe": any(each.device == "nvme" for each in offloads),
             "mixture-of-experts layers": engine.has_moe_layers,
             "DeepCompile": engine.is_deepcompile_enabled(),

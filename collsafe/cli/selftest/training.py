@@ -93,6 +93,12 @@ def oom_obstacle(device: torch.device) -> str:
     return ""
 
 
+def own_part(weight: Any) -> Any:
+    if hasattr(weight, "ds_tensor"):  # Before 0.20, DeepSpeed leaves the padding at the end of the last shard unset.
+        return weight.ds_tensor[: max(0, weight.ds_numel - dist.get_rank() * len(weight.ds_tensor))]
+    return weight.to_local() if hasattr(weight, "to_local") else weight
+
+
 class _Run:
     def __init__(self, job: Job, wrap: Wrap, fault: Fault | None = None) -> None:
         assert job.device is not None
@@ -141,9 +147,7 @@ class _Run:
 
     def digest(self) -> str:
         """Of this rank's weights."""
-        shards = (getattr(each, "ds_tensor", each) for each in self._model.parameters())
-        own = (each.to_local() if hasattr(each, "to_local") else each for each in shards)
-        weights = torch.cat([each.detach().cpu().flatten() for each in own])
+        weights = torch.cat([own_part(each).detach().cpu().flatten() for each in self._model.parameters()])
         require(weights.isfinite().all(), "the weights are not finite")
         return hashlib.blake2b(bytes(weights.view(torch.uint8).tolist()), digest_size=4).hexdigest()
 
