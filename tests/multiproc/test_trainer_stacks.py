@@ -1,6 +1,7 @@
 """``guard`` on ``transformers.Trainer`` over FSDP and ZeRO."""
 
 import itertools
+import os
 import random
 
 import pytest
@@ -27,6 +28,7 @@ def arguments_for(stack, directory, layer, **options):
     if "zero" in stack:
         options["deepspeed"] = zero_config(int(stack[-1]), 2, train_micro_batch_size_per_gpu=1)
     else:
+        os.environ["FSDP_VERSION"] = stack[-1]  # As accelerate launch tells transformers 4.
         config = {"transformer_layer_cls_to_wrap": [layer], "fsdp_version" if IS_OLD else "version": int(stack[-1])}
         options |= {"fsdp": "full_shard auto_wrap", "fsdp_config": config | {"sync_module_states": False}}
         options["fsdp_config"]["state_dict_type"] = "SHARDED_STATE_DICT"
@@ -42,7 +44,9 @@ def make_trainer(stack, directory, windows, lora=False, **options):
     if lora:
         peft = pytest.importorskip("peft")
         model.enable_input_require_grads()
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM"))
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=2, bias="lora_only", lora_dropout=0.1, task_type="CAUSAL_LM")
+        )
     rows = [row for n in windows for row in torch.randint(32, (4, 8), generator=torch.Generator().manual_seed(n))]
     trainer = InOrder(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in rows])
     assert trainer.accelerator.num_processes == 2

@@ -177,7 +177,11 @@ def _drop_zero_gradients(optimizer: Any, stage: int) -> None:
     for key in list(reduced) if isinstance(reduced, dict) else range(len(reduced)):
         reduced[key] = False
     for bucket in optimizer.ipg_buckets.values():
-        getattr(bucket, "clear_params", bucket.clear)()
+        if stage == 3:  # Its ``clear`` would let go of the buffer too.
+            bucket.params.clear()
+            bucket.elements = 0
+        else:
+            bucket.clear()
     if optimizer.offload_optimizer if stage == 3 else optimizer.cpu_offload:
         sys.modules["deepspeed"].get_accelerator().synchronize()  # Gradients may be on their way to the host.
         optimizer.reset_cpu_buffers()
