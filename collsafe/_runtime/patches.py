@@ -18,7 +18,7 @@ class Patch(str, enum.Enum):
     INITIALISATION = "init_process_group"
     EXCEPTHOOK = "sys.excepthook"
     EXIT = "sys.exit, and mpi4py's abort status"
-    UPDATES = "Global hooks on an optimizer's step, and the update of a DeepSpeed engine"
+    UPDATES = "Global hooks on an optimizer's step, and the update of a DeepSpeed engine or a ZeRO optimizer"
     BACKWARD = "Autograd's entry point"
     SCALER = "GradScaler's scale, unscale_ and step"
     WRAPPERS = "The methods that run DDP, FSDP, DeepSpeed engines and pipeline schedules"

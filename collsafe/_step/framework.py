@@ -22,6 +22,8 @@ class Framework:
     """The wrapper's class, as ``module:name``. No framework is imported for it."""
     entries: ClassVar[Mapping[str, Sequence[str]]]
     """By class, named likewise: the methods through which a step runs the wrapper."""
+    updates: ClassVar[Mapping[str, str]] = {}
+    """By class: a method that updates the weights on all ranks, where that is more than a torch optimizer's step."""
     covers_inner: ClassVar[bool] = False
     """Whether it also stands for the wrappers of its kind that lie inside this one."""
 
@@ -115,6 +117,12 @@ def known() -> list[type[Framework]]:
     for each in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{each.name}")
     return Framework.__subclasses__()
+
+
+def updaters() -> list[tuple[type, str]]:
+    """The classes that have an update of their own, each with the method."""
+    named = (each for kind in known() for each in kind.updates.items())
+    return [(found, method) for name, method in named if (found := class_named(name))]
 
 
 @functools.lru_cache(maxsize=1024)

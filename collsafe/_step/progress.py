@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from .._runtime.interrupt import calls_users_code
 from .._runtime.patches import Patch
 from .._torch import devices
 from .._torch.internals import never_compiled
-from . import gradients, updates, wrappers
+from . import framework, gradients, updates, wrappers
 from .loop import Loop
 from .scaler import ScalerPart
 from .state import StepState
@@ -135,8 +134,8 @@ def _watch_scaler(method: Callable[..., Any]) -> Callable[..., Any]:
 def install() -> None:
     """For each step, since a framework may be imported late."""
     wrappers.follow(_running)
-    if (engine := getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)) is not None:
-        patches.replace(Patch.UPDATES, engine, "_take_model_step", updates.around_update)
+    for kind, method in framework.updaters():
+        patches.replace(Patch.UPDATES, kind, method, updates.around_update)
     if patches.is_new(Patch.UPDATES):
         for hook in (
             register_optimizer_step_pre_hook(never_compiled(updates.before_step)),

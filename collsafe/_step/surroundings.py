@@ -15,9 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from .._protocol.messages import Fact
 from .._protocol.verdict import UPDATED
 from .._torch import survey
-from . import gradients, ignored, inventory, replicas, wrappers
+from . import framework, gradients, ignored, inventory, replicas, wrappers
 from .buffers import SavedBuffers
-from .frameworks import deepspeed
 from .loop import Loop
 from .marks import Marks, mark
 from .part import BACKWARD, KEPT, LOST, Part, Saving, values_of
@@ -123,7 +122,7 @@ class Surroundings(Part):
         """For an optimizer or an engine that is not the target's: who shares its weights. None stands for all ranks."""
         if id(updater) in self._ignored:
             return []
-        if deepspeed.is_engine(updater):
+        if any(isinstance(updater, kind) for kind, _ in framework.updaters()):
             return [None]
         weights = inventory.parameters_of(updater)
         key = (len(weights), tuple(map(id, self._ignore)))

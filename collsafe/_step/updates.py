@@ -70,7 +70,8 @@ def _noted_in_backward(updater: object) -> bool:
 
 
 def _refuse_if_harmed(updater: object) -> None:
-    weights = inventory.parameters_of(updater) if harm.known and thread.steps else []
+    is_due = harm.known and thread.steps and isinstance(updater, torch.optim.Optimizer)
+    weights = inventory.parameters_of(updater) if is_due else []
     if weights and any(each.reaches(weights) for each in harm.known):
         thread.steps[-1].refused_weights = weights  # So the block's exit raises the error that did the damage.
         raise RuntimeError("An earlier step has damaged this optimizer's weights. Make the model anew.")

@@ -37,6 +37,12 @@ class DeepSpeed(Framework):
         _ENGINE: ["forward", "backward", "step"],
         _PIPELINE: ["train_batch", "eval_batch", "_next_batch"],
     }
+    updates: ClassVar = {
+        _ENGINE: "_take_model_step",
+        # Fabric steps these without the engine.
+        "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": "step",
+        "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": "step",
+    }
 
     @property
     def _stage(self) -> int:
@@ -177,11 +183,10 @@ def _drop_zero_gradients(optimizer: Any, stage: int) -> None:
     for key in list(reduced) if isinstance(reduced, dict) else range(len(reduced)):
         reduced[key] = False
     for bucket in optimizer.ipg_buckets.values():
-        if stage == 3:  # Its ``clear`` would let go of the buffer too.
-            bucket.params.clear()
-            bucket.elements = 0
-        else:
-            bucket.clear()
+        if stage < 3 or hasattr(bucket, "clear_params"):
+            bucket.clear_params() if stage == 3 else bucket.clear()
+        else:  # Its ``clear`` would let go of the buffer too.
+            bucket.params, bucket.elements = [], 0
     if optimizer.offload_optimizer if stage == 3 else optimizer.cpu_offload:
         sys.modules["deepspeed"].get_accelerator().synchronize()  # Gradients may be on their way to the host.
         optimizer.reset_cpu_buffers()
