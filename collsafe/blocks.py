@@ -206,7 +206,7 @@ class _BlockStatement(Generic[_Yield]):
         is_innermost = entry.around[-1] is entry
         inner = () if is_innermost or not entry.holder else entry.around[entry.around.index(entry) + 1 :]
         # A block inside it is still running, or the collector is closing it in some other thread.
-        if any(each.is_running for each in inner) or (is_closed and entry.around is not _thread.entries):
+        if (inner and any(each.is_running for each in inner)) or (is_closed and entry.around is not _thread.entries):
             entry.is_over, entry.error = True, None if is_closed or isinstance(error, Unwind) else error
             return None
         try:
@@ -314,7 +314,7 @@ class agreed(_BlockStatement[Step]):
     ) -> None:
         super().__init__(target, name, timeout, strict)
         self._skips = _NO_SKIPS if skip == () and max_skips == 10 else Skips(skip, max_skips)
-        self._ignore = ignored.checked(ignore)
+        self._ignore = () if type(ignore) is tuple and not ignore else ignored.checked(ignore)
         # For the integrations:
         self._drops_window = False
         self._is_a_step = True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -85,7 +84,7 @@ class StepState(TargetState):
         self.inspect: Inspection | None = None
         self.surroundings: Surroundings | None = None
         self.updating = False
-        self.updates: Counter[tuple[int, ...]] = Counter({team.ranks: 0})
+        self.updates: dict[tuple[int, ...], int] = {team.ranks: 0}
         """By the ranks that took them."""
         self.updated_in_backward = False
         self.refused_weights: list[torch.Tensor] = []
@@ -132,7 +131,7 @@ class StepState(TargetState):
         own = {
             BACKWARD: self.backward_began,
             _UPDATING: self.updating or self.updated_in_backward,
-            UPDATED: self.updates.total(),
+            UPDATED: any(self.updates.values()),
         }
         yield from (fact for fact, holds in own.items() if holds)
         for part in self.parts:
