@@ -8,6 +8,7 @@ from .errors import DivergenceError, Failure, NonFiniteError, RankError, RankLos
 from .finite import check_finite
 from .integrations import guard
 from .loops import any_rank, reduce_metrics, together
+from .replicas import check_replicas
 from .watchdog import Watchdog
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "agreed",
     "any_rank",
     "check_finite",
+    "check_replicas",
     "guard",
     "reduce_metrics",
     "together",

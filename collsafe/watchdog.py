@@ -135,8 +135,8 @@ class Watchdog:
 
     def _own_verdict(self) -> Verdict:
         frame, rank, host = frames.of_thread(self._ident), self._rank, socket.gethostname()
-        where = {"site": frames.site(frame), "stack": frames.stack(frame), "handling": frames.handling(self._ident)}
-        answer = Answer(0, rank, host, State.RUNNING, **where)  # type: ignore[arg-type]
+        site, stack, handling = frames.site(frame), frames.stack(frame), frames.handling(frames.in_flight(self._ident))
+        answer = Answer(0, rank, host, State.RUNNING, site=site, stack=stack, handling=handling)
         return diagnosis.stall(
             diagnosis.Roll([rank], rank, {rank: answer}, {rank: host}, 0), [rank], self._reason
         ).verdict

@@ -26,7 +26,7 @@ LAYERS = [
     {"_backends"},
     {"_step"},
     {"_targets"},
-    {"blocks", "watchdog", "finite", "loops", "_exchange", "_signals", "_skips"},
+    {"blocks", "watchdog", "finite", "loops", "replicas", "_exchange", "_signals", "_skips"},
     {"integrations"},
     {"testing"},
     {"__init__"},

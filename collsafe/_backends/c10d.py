@@ -231,21 +231,41 @@ def _hook_process() -> None:
 # For ``collsafe run``
 
 
-def watch(timeout: float) -> None:
+def watch(timeout: float, is_strict: bool) -> None:
     """The whole program, from the moment that it has a process group."""
 
-    def wrap(initialise: Callable[..., Any]) -> Callable[..., Any]:
+    def start(initialise: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(initialise)
         def init_process_group(*args: Any, **kwargs: Any) -> Any:
             result = initialise(*args, **kwargs)
             if isinstance(team := team_for(None), TorchTeam):
-                team.record.counting = team.thread.must_hear = True
-                team.job.ambient_timeout = timeout
+                team.record.counting, team.job.ambient_timeout, team.job.is_strict = True, timeout, is_strict
+                team.watch_program()
             return result
 
         return init_process_group
 
-    internals.wrap_initialisation(wrap)
+    def end(destroy: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(destroy)
+        def destroy_process_group(group: Any = None) -> Any:
+            if group in (None, dist.group.WORLD) and _error_in_flight() is None:
+                finish()
+            return destroy(group)
+
+        return destroy_process_group
+
+    internals.wrap_initialisation(start, end)
+
+
+def finish() -> None:
+    """Raises if this rank's last operations have met different ones."""
+    job = _current
+    if job is None or job.ambient_timeout is None or job.state.verdict is not None:
+        return
+    for team in job._teams()[:1]:
+        team.compare_before_leaving()
+        if job.state.verdict is not None:
+            raise job.stop(team.thread)
 
 
 def last_error(error: Exception) -> BaseException:

@@ -51,6 +51,9 @@ class PlainTeam:
         block.sums = sums.merge(wire.decode(part, sums.Sums) for part in parts)
         return None
 
+    def is_spoiled(self) -> bool:
+        return False
+
     def explain_stall(self, reason: str) -> Verdict | None:
         return None
 

@@ -98,6 +98,9 @@ class SingleTeam:
     def connect(self, timeout: float) -> None:
         pass
 
+    def is_spoiled(self) -> bool:
+        return bool(self.damage)
+
     def _damage_to(self, block: Block) -> Verdict | None:
         return next((verdict for verdict, concerns in self.damage if concerns(block.state)), None)
 

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import DivergenceError
-from . import diagnosis, timing
+from . import diagnosis, hints, timing
 from .messages import Answer, Cause, Fatal, State
 from .text import name_ranks
-from .verdict import diagnosed, fold_places
+from .verdict import behind, diagnosed, fold_places
 
 REFUSAL = 1 << 40
 FAREWELL = 1 << 41
@@ -192,10 +192,13 @@ def _deadlock(
     needed = frozenset().union(*{stuck[rank] for rank in waiting})
     if left := [roll.answers[rank] for rank in sorted(stuck.keys() - waiting) if deserted or rank in needed]:
         others = {rank: answer for rank, answer in roll.answers.items() if answer.state is not State.LEFT}
-        causes = [cause for farewell in left for cause in diagnosis.departed(farewell, waiting)]
+        causes = [cause for farewell in left for cause in diagnosis.departed(farewell, [others[r] for r in waiting])]
         roll = dataclasses.replace(roll, answers=others, caller=min(waiting))  # The caller may be one that has left.
         return diagnosis.fatal(roll, causes, "a rank has exited")
     places = {rank: diagnosis.whereabouts(roll.answers[rank]) for rank in waiting}
-    found = [] if any(answer.causes for answer in roll.answers.values()) else [crossed(places, roll.hosts)]
+    camps = [[roll.answers[rank] for rank in ranks] for _, ranks in fold_places(places)]
+    cause = dataclasses.replace(crossed(places, roll.hosts), hint=hints.for_places(*camps) if len(camps) == 2 else "")
+    has_cause = any(answer.causes for answer in roll.answers.values())
+    found = [] if has_cause else [behind(cause, roll.handling(waiting), roll.hosts)]
     problem = "a rank has freed the communicator" if deserted else "the ranks wait for each other"
     return diagnosis.fatal(roll, found, problem)

@@ -59,7 +59,7 @@ def plan(team: Sequence[int], snapshots: Sequence[Snapshot]) -> Plan:
         wire.encode(Event(0, found))
         return found
     except wire.MalformedRecord:
-        return Plan(level, problem="too many operations are open for a plan to fit in the store")
+        return Plan(level, problem="too many operations are open to tell all ranks of them")
     except _Impossible as reason:
         return Plan(level, problem=str(reason))
 
@@ -69,7 +69,7 @@ def _plan(level: int, lineups: dict[Channel, Lineup], snapshots: Sequence[Snapsh
         if snapshot.problem:
             raise _Impossible(f"on rank {snapshot.rank}, {snapshot.problem}")
         if snapshot.overflowed:
-            raise _Impossible(f"rank {snapshot.rank} used more tags for send and recv than the ledger can follow")
+            raise _Impossible(f"rank {snapshot.rank} used more tags for send and recv than collsafe can follow")
     starts = {snapshot.rank: snapshot.starts[level - 1] for snapshot in snapshots}
     gaps = [gap for lineup in lineups.values() if not lineup.channel.point_to_point for gap in _gaps(lineup)]
     beyond = {gap.node[0] for gap in gaps if lineups[gap.node[0]].outsiders}
@@ -104,7 +104,7 @@ def _escalate(level: int, is_enclosed: bool) -> Plan:
     if is_enclosed:
         return Plan(level, escalate=True)
     raise _Impossible(
-        "the block used a group with ranks that are not in the block, and those would be handed filler. "
+        "the block used a group with ranks that are not in the block, and those would be handed zeros for data. "
         "Give the block a target that spans every group used inside it"
     )
 
@@ -114,7 +114,9 @@ def _gaps(lineup: Lineup) -> Iterator[_Gap]:
         issued = {rank: op for rank, page in lineup.pages.items() if (op := page.at(position)) is not None}
         behind = tuple(rank for rank in lineup.members if lineup.count(rank) <= position)
         if len(issued) + len(behind) < len(lineup.members):
-            raise _Impossible(f"{name_ranks(behind)} fell further behind {lineup.title} than the ledger reaches")
+            raise _Impossible(
+                f"{name_ranks(behind)} fell further behind {lineup.title} than collsafe keeps a record of"
+            )
         yield _Gap((lineup.channel, position), issued, behind)
 
 
@@ -157,18 +159,20 @@ def _leave_older_messages(gaps: list[_Gap], starts: dict[int, int]) -> tuple[lis
 def _check(gap: _Gap, starts: dict[int, int], shared: set[str], anchored: bool) -> None:
     finished = not any(op.pending or op.queued for op in gap.issued.values())
     for rank, op in gap.issued.items():
-        what = f"the {describe(op.call)} that rank {rank} issued at {op.site or 'an unknown line'}"
+        what = f"the {describe(op)} that rank {rank} issued at {op.site or 'an unknown line'}"
         if op.call.no_stand_in:
-            raise _Impossible(f"there is no stand-in for {what}: {op.call.no_stand_in}")
+            raise _Impossible(f"there is no way to finish {what} on the other ranks: {op.call.no_stand_in}")
         if gap.node[0].group in shared:
             raise _Impossible(f"{what} is on a group that another thread also uses")
         needs_all = op.call.kind != NEW_GROUP and not any(0 in shape for _, shape in op.call.inputs)
         if finished and needs_all and not anchored:
-            raise _Impossible(f"{what} met one from before the first block, so the ledgers cannot be lined up")
+            raise _Impossible(f"{what} met one from before the first block, so the ranks' operations cannot be paired")
         if op.writes_state:
-            raise _Impossible(f"a stand-in for {what} would put filler in a parameter or in optimizer state")
+            raise _Impossible(f"finishing {what} without its data would put zeros in a parameter or in optimizer state")
         if _predates_block(gap, starts):
-            raise _Impossible(f"{what}, before the block, is still open, and a stand-in would corrupt its result")
+            raise _Impossible(
+                f"{what}, before the block, is still open, and finishing it without its data would corrupt its result"
+            )
 
 
 def _in_issue_order(gaps: list[_Gap], tainted: _Issued) -> list[_Gap]:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..errors import DivergenceError
+from . import hints
 from .ledger import Page
 from .messages import Alarm, Answer, Cause, Fatal, Intent, Passed, Snapshot, Verdict
-from .ops import ANY_SOURCE, Channel, describe, shared_specs, signature
+from .ops import ANY_SOURCE, NEW_GROUP, Channel, Op, describe, shared_specs, signature
 from .text import name_block, name_ranks
-from .verdict import diagnosed
+from .verdict import behind, diagnosed
 
 _MAX_COLUMNS = 3
 _ROWS_AROUND = 2
+DEFAULT_GROUP = "default_pg"
+"""The label that torch gives it."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +54,15 @@ class Lineup:
     @property
     def title(self) -> str:
         channel = self.channel
-        if channel.source == ANY_SOURCE:
-            return f"from any rank to rank {channel.destination}, tag {channel.tag}"
+        if channel.backend == NEW_GROUP:
+            return f"that make groups, among {name_ranks(self.members)}"
+        label = next(iter(self.pages.values())).label
+        name = f"{channel.backend} group {channel.group!r}" + (f" ({label})" if label else "")
+        group = f"the default {channel.backend} group" if label == DEFAULT_GROUP else f"the {name}"
         if channel.point_to_point:
-            return f"from rank {channel.source} to rank {channel.destination}, tag {channel.tag}"
-        return f"on the {channel.backend} group of {name_ranks(self.members)}"
+            source = "any rank" if channel.source == ANY_SOURCE else f"rank {channel.source}"
+            return f"from {source} to rank {channel.destination}, tag {channel.tag}, on {group}"
+        return f"on {group} of {name_ranks(self.members)}"
 
 
 def line_up(team: Sequence[int], reports: Iterable[Snapshot | Answer]) -> dict[Channel, Lineup]:
@@ -78,19 +85,43 @@ def find_crossing(lineup: Lineup, hosts: Mapping[int, str]) -> Cause | None:
     pages = lineup.pages
     if lineup.channel.point_to_point or len({page.digest for page in pages.values()}) == 1:
         return None
-    first = min(page.count - len(page.ops) for page in pages.values())
-    for position in range(first, lineup.most):
-        ops = {rank: op for rank, page in pages.items() if (op := page.at(position)) is not None}
-        camps = camps_by({rank: signature(op.call) for rank, op in ops.items()})
-        if len(camps) > 1 and not lineup.anchored and _ran_apart(lineup, position):
+    if (position := first_difference(lineup)) >= 0:
+        if not lineup.anchored and _ran_apart(lineup, position):
             return None
-        if len(camps) > 1:
-            claims = [f"{name_ranks(camp)} issued {describe(ops[camp[0]].call)}" for camp in camps[:_MAX_COLUMNS]]
-            return diverged(camps, hosts, " where ".join(claims[::-1]), side_by_side(lineup, position))
-    if lineup.least == lineup.most:
-        camps = camps_by({rank: page.digest for rank, page in pages.items()})
-        return diverged(camps, hosts, f"the operations {lineup.title} differed, further back than the ledger reaches")
-    return None
+        camps = _camps_at(lineup, position)
+        ops = {rank: op for camp in camps for rank in camp if (op := pages[rank].at(position))}
+        examples, page = [ops[camp[0]] for camp in camps], pages[camps[0][0]]
+        claims = [f"{name_ranks(camp)} issued {describe(ops[camp[0]], examples)}" for camp in camps[:_MAX_COLUMNS]]
+        hint = hints.for_calls(page.ops[: position - (page.count - len(page.ops))], ops)
+        return diverged(camps, hosts, " where ".join(claims[::-1]), side_by_side(lineup, position), hint)
+    if not (lineup.anchored or lineup.least == lineup.most):
+        return None
+    common = min(page.count for page in pages.values())
+    digests = {rank: digest for rank, page in pages.items() if (digest := page.digest_of(common))}
+    is_known_alike = len({each.known for each in digests.values()}) == 1
+    camps = _camps({rank: (each.calls, each.purposes * is_known_alike) for rank, each in digests.items()})
+    if len(camps) < 2:
+        return None
+    message = f"the operations {lineup.title} differed, before the last {min(len(e.ops) for e in pages.values())}"
+    return diverged(camps, hosts, message, hint=f"to see which, {hints.BE_STRICT}")
+
+
+def first_difference(lineup: Lineup) -> int:
+    """Among the operations on record. -1 if there is none."""
+    spans = {range(page.count - len(page.ops), page.count) for page in lineup.pages.values()}
+    positions = sorted({each for span in spans for each in span})
+    return next((each for each in positions if len(_camps_at(lineup, each)) > 1), -1)
+
+
+def _camps_at(lineup: Lineup, position: int) -> list[list[int]]:
+    ops = {rank: op for rank, page in lineup.pages.items() if (op := page.at(position)) is not None}
+    return _camps({rank: (signature(op.call), op.purpose.key) for rank, op in ops.items()})
+
+
+def _camps(keys: Mapping[int, tuple[object, int]]) -> list[list[int]]:
+    """By what they issued, and if that is the same, by its purpose among those that know one."""
+    camps = camps_by({rank: what for rank, (what, _) in keys.items()})
+    return camps if len(camps) > 1 else camps_by({rank: purpose for rank, (_, purpose) in keys.items() if purpose})
 
 
 def _ran_apart(lineup: Lineup, position: int) -> bool:
@@ -99,16 +130,22 @@ def _ran_apart(lineup: Lineup, position: int) -> bool:
     return not all(op.pending or op.queued for op in ops) and (lineup.unfinished or lineup.least != lineup.most)
 
 
-def find_mismatch(first: Intent, own: Intent) -> Cause | None:
+def is_mismatch(first: Op, own: Op) -> bool:
     """Strict mode's comparison, in which shapes count and not only sizes."""
-    calls = first.op.call, own.op.call
-    if len({(signature(call), shared_specs(call)) for call in calls}) == 1:
-        return None
+    keys = {
+        index: ((signature(op.call), shared_specs(op.call)), op.purpose.key) for index, op in enumerate((first, own))
+    }
+    return len(_camps(keys)) > 1
+
+
+def mismatch(first: Intent, own: Intent, earlier: Sequence[Op]) -> Cause:
+    ops, hosts = {first.rank: first.op, own.rank: own.op}, {first.rank: first.host, own.rank: own.host}
     message = (
-        f"rank {own.rank} was about to issue {describe(own.op.call)} at {own.op.site} "
-        f"where rank {first.rank} issued {describe(first.op.call)} at {first.op.site}"
+        f"rank {own.rank} was about to issue {describe(own.op, [first.op])} at {own.op.site} "
+        f"where rank {first.rank} issued {describe(first.op, [own.op])} at {first.op.site}"
     )
-    return diverged([[first.rank], [own.rank]], {first.rank: first.host, own.rank: own.host}, message)
+    cause = diverged([[first.rank], [own.rank]], hosts, message, hint=hints.for_calls(earlier, ops))
+    return behind(cause, {first.rank: first.handling, own.rank: own.handling}, hosts)
 
 
 def camps_by(keys: Mapping[int, object]) -> list[list[int]]:
@@ -119,22 +156,27 @@ def camps_by(keys: Mapping[int, object]) -> list[list[int]]:
     return sorted(camps.values(), key=len, reverse=True)
 
 
-def diverged(camps: list[list[int]], hosts: Mapping[int, str], message: str, detail: str = "") -> Cause:
+def diverged(camps: list[list[int]], hosts: Mapping[int, str], message: str, detail: str = "", hint: str = "") -> Cause:
     """Names those who differ from a clear majority, or else everyone."""
     odd = camps[1:] if len(camps) > 1 and len(camps[0]) > len(camps[1]) else camps
-    return diagnosed(DivergenceError, [rank for camp in odd for rank in camp], hosts, message, detail)
+    return diagnosed(DivergenceError, [rank for camp in odd for rank in camp], hosts, message, detail, hint)
 
 
-def side_by_side(lineup: Lineup, position: int) -> str:
+def side_by_side(lineup: Lineup, position: int, silent: Collection[int] = ()) -> str:
     """A table of what the ranks issued around ``position``. Ranks that issued the same share a column."""
     rows = range(max(0, position - _ROWS_AROUND), min(lineup.most, position + _ROWS_AROUND + 1))
+
+    examples = {
+        row: list({op.purpose: op for page in lineup.pages.values() if (op := page.at(row))}.values()) for row in rows
+    }
 
     def cells(rank: int) -> tuple[str, ...]:
         lines: list[str] = []
         for row in rows:
             op = lineup.pages[rank].at(row) if rank in lineup.pages else None
-            missing = "(not issued)" if row >= lineup.count(rank) else "(no longer on record)"
-            lines += [describe(op.call), f"  at {op.site}" if op.site else ""] if op else [missing, ""]
+            later = "(not known)" if rank in silent else "(not issued)"
+            missing = later if row >= lineup.count(rank) else "(no longer on record)"
+            lines += [describe(op, examples[row]), f"  at {op.site}" if op.site else ""] if op else [missing, ""]
         return tuple(lines)
 
     camps = camps_by({rank: cells(rank) for rank in lineup.members})
@@ -172,14 +214,14 @@ def _find_lone_backward(lineup: Lineup, snapshots: Sequence[Snapshot]) -> Alarm 
     for position in () if lineup.channel.point_to_point else range(lineup.least, lineup.most):
         ops = {rank: op for rank, page in lineup.pages.items() if (op := page.at(position)) is not None}
         if any(op.queued and op.in_backward for op in ops.values()):
-            behind = [rank for rank in lineup.members if lineup.count(rank) <= position]
+            absent = [rank for rank in lineup.members if lineup.count(rank) <= position]
             op = ops[min(ops)]
             message = (
-                f"the backward pass of {name_ranks(ops)} issued {describe(op.call)} at {op.site or 'an unknown line'}, "
-                f"which {name_ranks(behind)} never issued"
+                f"the backward pass of {name_ranks(ops)} issued {describe(op)} at {op.site or 'an unknown line'}, "
+                f"which {name_ranks(absent)} never issued"
             )
             hosts = {rank: each.host for rank, each in by_rank.items()}
-            cause = diagnosed(DivergenceError, behind, hosts, message, side_by_side(lineup, position))
+            cause = diagnosed(DivergenceError, absent, hosts, message, side_by_side(lineup, position))
             around = [sum(start <= op.order for start in by_rank[rank].starts) for rank, op in ops.items()]
             return Alarm(max(1, min(*around, *(len(each.path) for each in snapshots))), (cause,))
     return None

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import signal
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from ..errors import DivergenceError, RankLostError, StallError
-from . import timing
-from .compare import camps_by, find_crossing, line_up, side_by_side
+from . import hints, timing
+from .compare import Lineup, camps_by, find_crossing, first_difference, line_up, side_by_side
 from .deadlock import Waits
-from .messages import Alarm, Answer, Cause, Fatal, State, Verdict
+from .messages import Alarm, Answer, Cause, Fatal, Handling, State, Verdict
+from .ops import Channel, shared_specs
 from .text import duration, first_line, name_block, name_ranks
-from .verdict import diagnosed, fold, fold_places
+from .verdict import behind, diagnosed, fold, fold_places, still_handling
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,16 @@ class Roll:
     """Seconds from the call to the last answer read."""
     disconnected: frozenset[int] = frozenset()
     """Silent ranks whose connection to the caller was closed from their side."""
+    earlier: Mapping[int, Answer] = field(default_factory=dict)
+    """What silent ranks answered the last time."""
+
+    def handling(self, ranks: Iterable[int]) -> dict[int, Handling | None]:
+        return {rank: self.answers[rank].handling for rank in ranks if rank in self.answers}
+
+    @property
+    def handled_class(self) -> str:
+        """Of an exception that a late rank is handling."""
+        return next((each.summary.partition(":")[0] for each in self.handling(self.late).values() if each), "")
 
     @property
     def own(self) -> Answer:
@@ -64,7 +76,7 @@ def whereabouts(answer: Answer) -> str:
     if answer.state is State.LEFT:
         return "has exited"
     if answer.broken:
-        return f"lost its connection{at}"
+        return f"{'gave up waiting' if answer.broken.timed_out else 'lost its connection'}{at}"
     if answer.state is State.EXIT:
         block = name_block(answer.path[-1]) if answer.path and not answer.team else "a block on another group"
         return f"waiting at the end of {block}{at}"
@@ -78,21 +90,23 @@ def whereabouts(answer: Answer) -> str:
     return f"waiting in {answer.operation}{at}{inside}"
 
 
-def lost(ranks: Iterable[int], hosts: Mapping[int, str], evidence: str) -> Cause:
+def lost(ranks: Iterable[int], hosts: Mapping[int, str], evidence: str, detail: str = "", hint: str = "") -> Cause:
     ranks = sorted(ranks)
     where = f" on {hosts[ranks[0]]}" if len(ranks) == 1 and hosts.get(ranks[0]) else ""
-    return diagnosed(RankLostError, ranks, hosts, f"lost {name_ranks(ranks)}{where}: {evidence}")
+    return diagnosed(RankLostError, ranks, hosts, f"lost {name_ranks(ranks)}{where}: {evidence}", detail, hint)
 
 
-def departed(farewell: Answer, waiting: Iterable[int]) -> list[Cause]:
+def departed(farewell: Answer, waiting: Collection[Answer]) -> list[Cause]:
     """The causes when a rank that has exited in an orderly way is still needed."""
     rank, hosts = farewell.rank, {farewell.rank: farewell.host}
     if farewell.causes:
         cause = farewell.causes[0]
         reason = f"it exited on an uncaught {cause.type_name}: {first_line(cause.message)}"
         return [diagnosed(RankLostError, [rank], hosts, lost([rank], hosts, reason).message, cause.traceback)]
-    message = f"rank {rank} finished the program or destroyed its process group, leaving {name_ranks(waiting)} waiting"
-    return [diagnosed(DivergenceError, [rank], hosts, message)]
+    who = name_ranks(each.rank for each in waiting)
+    message = f"rank {rank} finished the program or destroyed its process group, leaving {who} waiting"
+    cause = diagnosed(DivergenceError, [rank], hosts, message, hint=hints.for_places(waiting, [farewell]))
+    return [behind(cause, {each.rank: each.handling for each in waiting}, {each.rank: each.host for each in waiting})]
 
 
 def _lost(roll: Roll) -> Fatal | None:
@@ -108,12 +122,42 @@ def _lost(roll: Roll) -> Fatal | None:
 
     if not any(map(needs_them, roll.answers.values())):
         return None
-    causes = []
-    if gone:
-        causes.append(lost(gone, roll.hosts, "the process is gone (it crashed, was killed, or ran out of host memory)"))
+    statuses = dict(each for answer in roll.answers.values() for each in answer.statuses)
+    table, hint = _last_calls(roll, gone | cut_off, {statuses.get(rank) for rank in gone | cut_off})
+    causes = [cause for _, cause in _crossings(roll)][:1]
+    for ranks in camps_by({rank: statuses.get(rank) for rank in gone}):
+        causes.append(lost(ranks, roll.hosts, f"the process is gone ({_fate(statuses.get(ranks[0]))})", table, hint))
+        table = ""
     if cut_off:
-        causes.append(lost(cut_off, roll.hosts, "the connection was closed, and no answer comes"))
+        causes.append(lost(cut_off, roll.hosts, "the connection was closed, and no answer comes", table, hint))
     return fatal(roll, causes, "a rank is gone")
+
+
+def _fate(status: int | None) -> str:
+    if status is None:
+        return "it crashed, was killed, or ran out of host memory"
+    if status == -signal.SIGKILL:
+        return "it was killed by SIGKILL, as when the host runs out of memory"
+    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+    return f"it exited with status {status}" if status > 0 else f"it died of {name}"
+
+
+def _last_calls(roll: Roll, missing: set[int], statuses: set[int | None]) -> tuple[str, str]:
+    """A table and a hint. Gloo aborts a process that is sent more than it expects, and so that one cannot tell."""
+    known = [*roll.answers.values(), *(roll.earlier[rank] for rank in missing & roll.earlier.keys())]
+    lineups = line_up(roll.team, (each for each in known if each.exit_number == roll.own.exit_number))
+    pages = [page for page in roll.own.pages if page.ops and missing.intersection(lineups[page.channel].members)]
+    if not pages:
+        return "", ""
+    page = max(pages, key=lambda each: each.ops[-1].order)
+    table, hint = side_by_side(lineups[page.channel], page.count - 1, missing), ""
+    is_compared = roll.own.is_strict or not shared_specs(page.ops[-1].call)
+    if page.channel.backend == "gloo" and not is_compared and statuses & {None, -signal.SIGABRT}:
+        hint = (
+            "if its output ends in gloo::EnforceNotMet, the ranks gave one collective tensors of different sizes. "
+            f"To see both calls, {hints.BE_STRICT}"
+        )
+    return table, hint
 
 
 def _deserted(roll: Roll) -> Fatal | None:
@@ -126,8 +170,8 @@ def _deserted(roll: Roll) -> Fatal | None:
     held = [answer for answer in others.values() if answer.on_device and waits.has_lasted(answer)]
     for farewell in left:
         # One that exits on an error does not wait for its own device, so what it has issued may never run.
-        crashed = [each.rank for each in held if farewell.causes and each.has_partner(farewell.rank)]
-        if waiting := crashed or [each.rank for each in held if farewell.rank in waits.needs(each)]:
+        crashed = [each for each in held if farewell.causes and each.has_partner(farewell.rank)]
+        if waiting := crashed or [each for each in held if farewell.rank in waits.needs(each)]:
             staying = Roll(roll.team, roll.caller, others, roll.hosts, roll.took)
             return fatal(staying, departed(farewell, waiting), "a rank has exited")
     return None
@@ -155,16 +199,36 @@ def expiring(roll: Roll, limit: float) -> Fatal:
     return stall(roll, roll.late or roll.team, reason)
 
 
-def _crossed(roll: Roll) -> Fatal | None:
-    """Different operations at one position, with a rank hanging on them."""
+def _crossings(roll: Roll) -> Iterator[tuple[Lineup, Cause]]:
     abreast = [answer for answer in roll.answers.values() if answer.exit_number == roll.own.exit_number]
     blocked = {channel for answer in abreast for channel, _ in answer.blocked_on}
     shared = {group for answer in abreast for group in answer.shared}
+    # Operations that have finished may have met ones that no ledger has.
+    unseen = {group for answer in abreast for group in answer.unseen}
     for channel, lineup in line_up(roll.team, abreast).items():
-        if channel in blocked and channel.group not in shared:
-            crossing = find_crossing(lineup, roll.hosts)
-            if crossing is not None:
-                return fatal(roll, [crossing], "the ranks issued operations that do not match")
+        is_sure = channel in blocked or (lineup.anchored and channel.group not in unseen)
+        if is_sure and channel.group not in shared and (crossing := find_crossing(lineup, roll.hosts)):
+            yield lineup, crossing
+
+
+def _crossed(roll: Roll) -> Fatal | None:
+    """Different operations at one position, with a rank hanging on them."""
+    blocked = {channel for answer in roll.answers.values() if answer.source for channel, _ in answer.blocked_on}
+    return mismatched(roll, blocked) if blocked else None
+
+
+def mismatched(roll: Roll, channels: Collection[Channel] | None = None) -> Fatal | None:
+    """Different operations at one position."""
+    for lineup, cause in _crossings(roll):
+        if channels is None or lineup.channel in channels:
+            # Where a rank is now tells why they differ, but only if it has come no further.
+            position = first_difference(lineup)
+            sites = {rank: op.site for rank, page in lineup.pages.items() if (op := page.at(position)) is not None}
+            there = {rank: site for rank, site in sites.items() if roll.answers[rank].site == site}
+            camps = [[roll.answers[rank] for rank in camp] for camp in camps_by(there)]
+            hint = hints.for_places(*camps) if len(camps) == 2 else ""
+            cause = behind(replace(cause, hint=hint or cause.hint), roll.handling(there), roll.hosts)
+            return fatal(roll, [cause], "the ranks issued operations that do not match")
     return None
 
 
@@ -180,7 +244,7 @@ def _deadlocked(roll: Roll) -> Alarm | Fatal | None:
     if left:
         # One that died of a transport error is a victim, unless it is all there is to go by.
         left = [farewell for farewell in left if not farewell.broken] or left
-        causes = [cause for farewell in left for cause in departed(farewell, waiting)]
+        causes = [cause for farewell in left for cause in departed(farewell, [roll.answers[r] for r in waiting])]
         others = {rank: answer for rank, answer in roll.answers.items() if answer.state is not State.LEFT}
         return fatal(Roll(roll.team, roll.caller, others, roll.hosts, roll.took), causes, "a rank has exited")
     if recovering and all(roll.answers[rank].frozen for rank in waiting):
@@ -192,7 +256,7 @@ def _deadlocked(roll: Roll) -> Alarm | Fatal | None:
     depths = [len(each.path) if each and each.exit_number == roll.own.exit_number else 0 for each in everyone]
     if min(depths) and not recovering:
         return Alarm(min(depths), (cause,))
-    return fatal(roll, [cause], "the ranks wait for each other, and catch-up cannot reach them all")
+    return fatal(roll, [cause], "the ranks wait for each other")
 
 
 def _explain(roll: Roll, waits: Waits, waiting: set[int]) -> Cause:
@@ -205,12 +269,9 @@ def _explain(roll: Roll, waits: Waits, waiting: set[int]) -> Cause:
     message = f"{name_ranks(alike)} {verb} {whereabouts(first)}, which {name_ranks(absent)} {never}"
     positions = dict(position for answer in blocked for position in answer.blocked_on[:1])
     tables = [side_by_side(waits.lineups[channel], position) for channel, position in list(positions.items())[:3]]
-    handled = [
-        f"rank {rank} is handling this exception:\n{roll.answers[rank].handling}"
-        for rank in sorted(waiting)
-        if roll.answers[rank].handling and not roll.answers[rank].causes
-    ]
-    return diagnosed(DivergenceError, absent, roll.hosts, message, "\n\n".join(tables + handled[:2]))
+    hint = hints.for_places(*([roll.answers[rank] for rank in side] for side in (alike, absent)))
+    cause = diagnosed(DivergenceError, absent, roll.hosts, message, "\n\n".join(tables), hint)
+    return behind(cause, roll.handling(waiting), roll.hosts)
 
 
 def stalled(roll: Roll, timeout: float) -> Fatal | None:
@@ -237,10 +298,21 @@ def missed_beat(roll: Roll, reason: str) -> Fatal:
 
 
 def stall(roll: Roll, late: Sequence[int], reason: str) -> Fatal:
-    message = f"{name_ranks(late)} {reason}"
+    message = f"{name_ranks(late)} {reason}{_activity(roll, late)}"
     stacks = camps_by({rank: _stack(roll.answers.get(rank)) for rank in late})
     causes = [diagnosed(StallError, camp, roll.hosts, message, _stack(roll.answers.get(camp[0]))) for camp in stacks]
-    return fatal(roll, causes, "a rank is stuck")
+    causes = [behind(each, roll.handling(each.ranks), roll.hosts) for each in causes]
+    return fatal(roll, sorted(causes, key=lambda each: not each.hint), "a rank is stuck")
+
+
+def _activity(roll: Roll, late: Sequence[int]) -> str:
+    """Whether to give them more time, or to look for what holds them."""
+    found = {(each.is_working, each.site) if (each := roll.answers.get(rank)) else (None, "") for rank in late}
+    (is_working, site), they = min(found, key=str), "It is" if len(late) == 1 else "They are"
+    if len({working for working, _ in found}) > 1 or is_working is None:
+        return ""
+    at = f" at {site}" if site and len(found) == 1 else ""
+    return f". {they} still at work{at}, and may only be slow" if is_working else f". {they} standing still{at}"
 
 
 def unmet(rank: int, host: str, operation: str, waited: float) -> Cause:
@@ -252,8 +324,7 @@ def unmet(rank: int, host: str, operation: str, waited: float) -> Cause:
 def _stack(answer: Answer | None) -> str:
     if answer is None:
         return "No answer: the process is stopped or unreachable, or one of its threads holds the GIL."
-    handling = f"\nIt is handling this exception:\n{answer.handling}" if answer.handling else ""
-    return f"Stack (most recent call last):\n{answer.stack.rstrip()}{handling}"
+    return f"Stack (most recent call last):\n{answer.stack.rstrip()}"
 
 
 def notice(roll: Roll) -> str:
@@ -263,6 +334,9 @@ def notice(roll: Roll) -> str:
     where = "; ".join(f"{name_ranks(ranks)}: {place}" for place, ranks in fold_places(places)[:3])
     waiting = [rank for rank in roll.answers if rank not in late]
     if not waiting or not late:
-        return f"no rank has made progress for {duration(roll.idle)} ({where})"
-    verb = "has" if len(waiting) == 1 else "have"
-    return f"{name_ranks(waiting)} {verb} waited {duration(roll.idle)} for {name_ranks(late)} ({where})"
+        text = f"no rank has made progress for {duration(roll.idle)} ({where})"
+    else:
+        verb = "has" if len(waiting) == 1 else "have"
+        text = f"{name_ranks(waiting)} {verb} waited {duration(roll.idle)} for {name_ranks(late)} ({where})"
+    _, cause = still_handling(roll.handling(late))
+    return (f"{cause}. Meanwhile {text}" if cause else text) + _activity(roll, late)

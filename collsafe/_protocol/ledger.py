@@ -7,6 +7,7 @@ import hashlib
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .ops import ANY_SOURCE, Channel, Op, signature
 
@@ -15,6 +16,28 @@ MAX_OPS = 2048
 MAX_CHANNELS = 8192
 _MODULUS = (1 << 61) - 1
 _FACTOR = 1_000_003
+_INVERSE = pow(_FACTOR, -1, _MODULUS)
+
+
+class Digest(NamedTuple):
+    """Of a sequence of operations. It can be rolled back, and so compared between ranks that are not level."""
+
+    calls: int = 0
+    purposes: int = 0
+    known: int = 0
+    """Of the positions that have a purpose. Where those differ, as through a stand-in, ``purposes`` proves nothing."""
+
+    def after(self, op: Op) -> Digest:
+        key = op.purpose.key
+        return Digest(
+            (self.calls * _FACTOR + signature(op.call)) % _MODULUS,
+            (self.purposes * _FACTOR + key) % _MODULUS,
+            (self.known * _FACTOR + bool(key)) % _MODULUS,
+        )
+
+    def before(self, op: Op) -> Digest:
+        terms = signature(op.call), op.purpose.key, bool(op.purpose.key)
+        return Digest(*((total - term) * _INVERSE % _MODULUS for total, term in zip(self, terms, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -27,13 +50,20 @@ class Page:
     outsiders: bool
     """Whether the group also has ranks from outside the team."""
     count: int
-    digest: int
+    digest: Digest
     ops: tuple[Op, ...]
     """The last of the ``count`` operations."""
     unfinished: bool = False
     """Whether any of them, shown or not, may still be running."""
     anchored: bool = True
     """False until the team's first exit. Till then an operation may have met one from before the ledgers began."""
+    label: str = ""
+    """What torch or the user calls the group, if anything."""
+
+    def digest_of(self, count: int) -> Digest | None:
+        """That of the first ``count`` operations, if all later ones are on record."""
+        later = self.count - count
+        return functools.reduce(Digest.before, self.ops[::-1][:later], self.digest) if later <= len(self.ops) else None
 
     def at(self, position: int) -> Op | None:
         index = position - (self.count - len(self.ops))
@@ -44,13 +74,14 @@ class Page:
 class _Track:
     members: tuple[int, ...]
     outsiders: bool
+    label: str
     count: int = 0
-    digest: int = 0
+    digest: Digest = field(default_factory=Digest)
     ops: deque[Op] = field(default_factory=lambda: deque(maxlen=MAX_OPS))
 
     def append(self, op: Op) -> None:
         self.count += 1
-        self.digest = (self.digest * _FACTOR + signature(op.call)) % _MODULUS
+        self.digest = self.digest.after(op)
         self.ops.append(op)
 
 
@@ -62,17 +93,20 @@ class Ledger:
         self._team = team
         self._tracks: dict[Channel, _Track] = {}
         self._settled: dict[Channel, int] = {}
+        self._reached: dict[Channel, int] = {}
         self._anchored = False
         self.overflowed = False
         """Sends and receives used more tags than can be kept, and are no longer recorded."""
 
-    def record(self, channel: Channel, op: Op, members: tuple[int, ...] = (), outsiders: bool = False) -> None:
+    def record(
+        self, channel: Channel, op: Op, members: tuple[int, ...] = (), outsiders: bool = False, label: str = ""
+    ) -> None:
         track = self._tracks.get(channel)
         if track is None:
             if channel.point_to_point and (self.overflowed or len(self._tracks) >= MAX_CHANNELS):
                 self._overflow()
                 return
-            track = self._tracks[channel] = _Track(members, outsiders)
+            track = self._tracks[channel] = _Track(members, outsiders, label)
         track.append(op)
 
     def _overflow(self) -> None:
@@ -89,7 +123,7 @@ class Ledger:
         while True:
             last = track.ops.pop()
             track.count -= 1
-            track.digest = (track.digest - signature(last.call)) * pow(_FACTOR, -1, _MODULUS) % _MODULUS
+            track.digest = track.digest.before(last)
             if last is op:
                 break
             later.append(last)
@@ -103,7 +137,7 @@ class Ledger:
         """A receive from any source has finished: count it against the rank that sent."""
         track = self._tracks.get(channel)
         if track is not None and self.retract(channel, op) and source in self._team:
-            self.record(channel._replace(source=source), op, track.members, track.outsiders)
+            self.record(channel._replace(source=source), op, track.members, track.outsiders, track.label)
 
     def position(self, channel: Channel, op: Op) -> int | None:
         track = self._tracks.get(channel)
@@ -116,8 +150,16 @@ class Ledger:
         track = self._tracks.get(channel)
         return self._settled.get(channel, 0) + (track.count if track else 0)
 
-    def is_settled(self, channel: Channel, position: int) -> bool:
-        return position < self._settled.get(channel, 0)
+    def is_behind_all(self, channel: Channel, position: int) -> bool:
+        """Whether every rank is known to have issued the collective at this place."""
+        return position < max(self._settled.get(channel, 0), self._reached.get(channel, 0))
+
+    def note_reached(self, counts: Mapping[Channel, int]) -> None:
+        """As ``settle``, but positions go on counting as they did, so ranks may hear of it at different moments."""
+        self._reached |= {channel: self._settled.get(channel, 0) + count for channel, count in counts.items()}
+
+    def recent(self, channel: Channel) -> tuple[Op, ...]:
+        return tuple(self._tracks[channel].ops) if channel in self._tracks else ()
 
     def counts(self) -> dict[Channel, int]:
         return {channel: track.count for channel, track in self._tracks.items()}
@@ -133,6 +175,7 @@ class Ledger:
                 tuple(track.ops)[-keep:],
                 unfinished=any(op.pending or op.queued for op in track.ops),
                 anchored=self._anchored,
+                label=track.label,
             )
             for channel, track in self._tracks.items()
         )
@@ -150,7 +193,7 @@ class Ledger:
                 weight = 1 if self._rank == channel.source else -1
             else:
                 weight = self._weight(track.members or self._team)
-            total += weight * _mix(f"{tuple(channel)}{track.digest}")
+            total += weight * _mix(f"{tuple(channel)}{tuple(track.digest)}")
         return total
 
     def _weight(self, members: tuple[int, ...]) -> int:
@@ -164,7 +207,7 @@ class Ledger:
                 self._settled[channel] = self._settled.get(channel, 0) + count
             track = self._tracks.pop(channel, None)
             if track is not None and (left := track.count - count) > 0:
-                rest = self._tracks[channel] = _Track(track.members, track.outsiders)
+                rest = self._tracks[channel] = _Track(track.members, track.outsiders, track.label)
                 for op in tuple(track.ops)[-left:]:
                     rest.append(op)
 

@@ -28,6 +28,31 @@ class Broken(NamedTuple):
     text: str
     timed_out: bool = False
     """The group's own timeout ran out, so a peer is late, and need not be lost."""
+    site: str = ""
+
+
+class Handling(NamedTuple):
+    """An exception that a rank is in the midst of: in ``except``, in ``finally`` or in an exit hook."""
+
+    summary: str
+    traceback: str
+
+
+class Statement(NamedTuple):
+    """One of the user's around a line that waits, which may have sent the ranks different ways."""
+
+    kind: str
+    site: str
+    ways: tuple[str, ...] = ()
+    """For a loop: how a rank may come to its end before the others."""
+
+
+class Source(NamedTuple):
+    """Where a thread is in the user's code, outermost first."""
+
+    lines: tuple[tuple[str, int], ...] = ()
+    """Functions, each with its current line."""
+    inside: tuple[Statement, ...] = ()
 
 
 class Member(NamedTuple):
@@ -66,6 +91,8 @@ class Cause:
     wrapped: tuple[str, ...] = ()
     """The same as ``lineage`` for the exceptions that it was raised from."""
     members: tuple[Member, ...] = ()
+    hint: str = ""
+    """For a diagnosis: one line on what to do."""
 
     def __post_init__(self) -> None:
         if not self.ranks or len(self.ranks) != len(self.hosts):
@@ -157,6 +184,7 @@ class Intent:
     rank: int
     host: str
     op: Op
+    handling: Handling | None = None
 
 
 @dataclass(frozen=True)
@@ -186,11 +214,20 @@ class Answer:
     """The one that it is blocked on, in words."""
     site: str = ""
     stack: str = ""
-    handling: str = ""
+    source: Source | None = None
+    """Only of a rank that has been waiting."""
+    is_working: bool | None = None
+    """Of a rank that runs, and has made no progress for a while: whether it is seen to compute, read or write."""
+    handling: Handling | None = None
     causes: tuple[Cause, ...] = ()
     broken: Broken | None = None
     gone: tuple[int, ...] = ()
     """Ranks on its machine whose process no longer exists."""
+    statuses: tuple[tuple[int, int], ...] = ()
+    """For some of those: the exit code, or the negated number of the signal."""
+    is_strict: bool = False
+    unseen: tuple[str, ...] = ()
+    """Groups on which it has ever issued something that the ledger missed."""
     on_device: bool = False
     partners: tuple[int, ...] = ()
     """The ranks of the operations that are unfinished on its device, or ``EVERYONE``."""
@@ -285,6 +322,16 @@ class Fatal:
 @dataclass(frozen=True)
 class RollCall:
     caller: int
+    is_deep: bool = False
+    """It asks for whole ledgers."""
+
+
+@dataclass(frozen=True)
+class Compared:
+    """Under ``collsafe run``: the answers to the roll call at index ``call`` showed no operations that differ."""
+
+    call: int
+    reached: tuple[tuple[Channel, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -293,6 +340,8 @@ class Notice:
 
     caller: int
     idle: float
+    about: str = ""
+    """The class of the exception that it told of."""
 
 
 @dataclass(frozen=True)
@@ -302,7 +351,7 @@ class HostLeaving:
     farewell: Answer
 
 
-Body = Alarm | Audit | Passed | Plan | Release | Draft | Final | Fatal | RollCall | Notice | HostLeaving
+Body = Alarm | Audit | Passed | Plan | Release | Draft | Final | Fatal | RollCall | Compared | Notice | HostLeaving
 
 
 @dataclass(frozen=True)

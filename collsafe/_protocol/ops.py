@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,6 +54,18 @@ class Call(NamedTuple):
     """Why it cannot have one."""
 
 
+class Purpose(NamedTuple):
+    """What a collective is for."""
+
+    modules: tuple[str, ...] = ()
+    key: int = 0
+    """Stands for the parameters that it gathers or reduces, and is compared between ranks that both have one. Without
+    it, ``modules`` is merely the one that was running, whose name may differ between ranks."""
+
+
+NO_PURPOSE = Purpose()
+
+
 @dataclass(slots=True, eq=False)
 class Op:
     """One rank's record of an operation that it issued."""
@@ -69,6 +82,7 @@ class Op:
     writes_state: bool = False
     """Its result lands in a parameter or in optimizer state."""
     in_backward: bool = False
+    purpose: Purpose = NO_PURPOSE
 
 
 _FAMILIES = {
@@ -117,8 +131,9 @@ def signature(call: Call) -> int:
     return 1 + zlib.crc32(repr((name, sizes, dtypes, call.root, call.reduction)).encode())
 
 
-def describe(call: Call) -> str:
-    """For example ``all_reduce(float32[4, 2], op=MAX)``."""
+def describe(op: Op, others: Iterable[Op] = ()) -> str:
+    """For example ``all_reduce(float32[4, 2], op=MAX)``. Modules that ``others`` are for too are named last."""
+    call, (modules, is_served) = op.call, op.purpose
     specs = shared_specs(call) or call.inputs or call.outputs
     parts = [f"{dtype}{list(shape)}" for dtype, shape in specs[:2]]
     if len(specs) > 2:
@@ -127,4 +142,9 @@ def describe(call: Call) -> str:
         parts.append(f"root={call.root}")
     if 0 < call.reduction < len(REDUCTIONS):
         parts.append(f"op={REDUCTIONS[call.reduction]}")
-    return f"{family(call)}({', '.join(parts)})"
+    if not (is_served and modules):
+        return f"{family(call)}({', '.join(parts)})" + "".join(f" from `{each}`" for each in modules)
+    theirs = [{*each.purpose.modules} for each in others]
+    names = [f"`{name}`" for name in sorted(modules, key=lambda name: all(name in each for each in theirs))]
+    more = f" and {len(names) - 2} more" if len(names) > 2 else ""
+    return f"{family(call)} of {', '.join(names[:2])}{more} ({', '.join(parts)})"

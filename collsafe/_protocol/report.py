@@ -54,6 +54,7 @@ def render(verdict: Verdict) -> str:
         lines.append(f"The job cannot go on: {verdict.problem}.{advice}")
     elif detail := verdict.problem.partition("\n")[2]:
         lines.append(detail)
+    lines += [f"What to do: {cause.hint}." for cause in verdict.causes if cause.hint][:1]
     if lines:
         parts.append("\n".join(lines))
     return printable("\n\n".join(parts))

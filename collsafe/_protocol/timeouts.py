@@ -18,6 +18,7 @@ from .ops import Channel
 from .text import duration, name_ranks
 
 _GROUP_TIMEOUT_SHARE = 0.75
+_MAX_TOLD = 64
 _CANDIDATES = 3
 """On MPI: how many ranks are asked in turn to hold a roll call, before a rank holds its own."""
 
@@ -79,8 +80,9 @@ class Stopwatch:
         self._wait: object = None
         self._moved_at = self._wait_began = 0.0
 
-    def read(self, now: float, moves: int, wait: Wait, is_debugged: bool) -> tuple[float, float]:
+    def read(self, now: float, moves: int, wait: Wait, is_debugged: bool, is_broken: bool) -> tuple[float, float]:
         """``idle`` and ``still``."""
+        moved_at = self._moved_at
         if (moves, wait.progress) != self._moves or (is_debugged and wait.state not in (State.EXIT, State.BLOCKED)):
             self._moves, self._moved_at = (moves, wait.progress), now
         # The device's wait is one wait, wherever the host is meanwhile. The host's own is no sign of a wait for peers.
@@ -89,6 +91,8 @@ class Stopwatch:
             self._wait, self._wait_began = (kind, self._moves, wait.identity), now if wait.began is None else wait.began
             if kind is not State.RUNNING:
                 self._moved_at = max(self._moved_at, self._wait_began)  # What it did before was no waiting.
+        if is_broken and moved_at:
+            self._moved_at = moved_at  # To give up a wait, and then to wait for the reason, is no progress.
         return now - self._moved_at, now - max(self._wait_began, wait.held_since)
 
 
@@ -97,6 +101,7 @@ class Reminder:
 
     def __init__(self) -> None:
         self._given_at, self._waited = -math.inf, 0.0
+        self._told: set[str] = set()
 
     def is_due(self, now: float, waited: float, first: float) -> bool:
         is_same_wait = now - self._given_at <= waited
@@ -104,6 +109,12 @@ class Reminder:
 
     def given(self, now: float, waited: float) -> None:
         self._given_at, self._waited = now, waited
+
+    def is_news(self, about: str) -> bool:
+        """An exception that keeps peers waiting is told at once, but only the first of its class."""
+        is_news = bool(about) and about not in self._told and len(self._told) < _MAX_TOLD
+        self._told |= {about} if is_news else set()
+        return is_news
 
     def take(self, now: float, waited: float, first: float) -> bool:
         if is_due := self.is_due(now, waited, first):
@@ -144,6 +155,7 @@ class RollCalls:
         """Returns what to log."""
         own, self.notice = self.notice, None
         self._reminder.given(now, notice.idle)
+        self._reminder.is_news(notice.about)
         return own[1] if own is not None and own[0] == notice else ""
 
     def is_due(self, look: Look, gone: Collection[int]) -> bool:
@@ -158,6 +170,9 @@ class RollCalls:
         is_covered = self._last_call >= look.now - look.still + timing.COVERED
         return look.still >= timing.FIRST_CALL and (not is_covered or look.now - self._last_call >= self._interval)
 
+    def has_interval_passed(self, now: float) -> bool:
+        return now - self._last_call >= self._interval
+
     def _is_near_group_timeout(self, look: Look) -> bool:
         """That is about to end this wait without a word of explanation."""
         near = max(timing.FIRST_CALL, _GROUP_TIMEOUT_SHARE * look.wait.group_timeout)
@@ -165,7 +180,8 @@ class RollCalls:
 
     def conclude(self, roll: diagnosis.Roll, look: Look, warn_after: float, grace: float) -> str:
         """Tells the machine what the answers prove. Returns what to log at once."""
-        machine, timeout = self._machine, look.timeout or math.inf
+        is_waiting = look.wait.state is not State.RUNNING or bool(look.wait.expiring or look.broken)
+        machine, timeout = self._machine, look.timeout if is_waiting and look.timeout else math.inf
         if self._now() != self._moment:
             return ""  # They tell of a moment that has passed.
         found = diagnosis.diagnose(roll, timeout)
@@ -174,7 +190,7 @@ class RollCalls:
         if found is None and roll.own.released:
             found = diagnosis.undrained(roll, grace, machine.exit.diagnosis.causes if machine.exit.diagnosis else ())
         if isinstance(found, Alarm) and machine.exit.level:
-            found = diagnosis.fatal(roll, found.causes, "catch-up could not release every rank")
+            found = diagnosis.fatal(roll, found.causes, "not every rank could be released from its collective")
         is_in_blocks = any(answer.path for answer in roll.answers.values())
         remaining = 0 if roll.own.broken else min(timeout - roll.idle, self._interval)
         self._next_own_call = look.now + max(timing.CALL_RETRY, remaining)
@@ -185,8 +201,10 @@ class RollCalls:
         elif self._is_near_group_timeout(look):
             self._group_warned_at = look.now
             return f"{diagnosis.notice(roll)}. The process group times out at {duration(look.wait.group_timeout)}."
-        elif (look.is_watched or is_in_blocks) and self._reminder.is_due(look.now, roll.idle, warn_after):
-            self.notice = Notice(machine.rank, roll.idle), diagnosis.notice(roll)
+        elif look.is_watched or is_in_blocks:
+            about = roll.handled_class if is_waiting and roll.idle >= timing.PROOF_MARGIN else ""
+            if self._reminder.is_news(about) or self._reminder.is_due(look.now, roll.idle, warn_after):
+                self.notice = Notice(machine.rank, roll.idle, about), diagnosis.notice(roll)
         return ""
 
 
@@ -225,7 +243,7 @@ class Offline:
 
     def host_left(self, own: Answer, farewell: Answer) -> Verdict | str:
         if own.path or own.broken:
-            return _blame(own, diagnosis.departed(farewell, [own.rank])[0], "a rank has exited")
+            return _blame(own, diagnosis.departed(farewell, [own])[0], "a rank has exited")
         roll = diagnosis.Roll(self._machine.ranks, own.rank, {own.rank: own, farewell.rank: farewell}, {}, 0)
         return found.verdict if isinstance(found := diagnosis.diagnose(roll, math.inf), Fatal) else ""
 
@@ -271,4 +289,5 @@ class Nudges:
         if (fatal := ballots.diagnose(roll, present, by)) is not None:
             return fatal.verdict
         is_wait = not by.has_left and any(answer.state is not State.LEFT for answer in roll.answers.values())
-        return diagnosis.notice(roll) if is_wait and self._reminder.take(now, roll.idle, first) else ""
+        is_due = is_wait and (self._reminder.is_news(roll.handled_class) or self._reminder.take(now, roll.idle, first))
+        return diagnosis.notice(roll) if is_due else ""

@@ -79,6 +79,8 @@ ANNOUNCE_WAIT = 3.0
 HEARD_WAIT = 0.3
 """How long an abort waits until all ranks know why it comes."""
 ABORT_WAIT = 2.0
+COMPARISON_WAIT = 10.0
+"""Under ``collsafe run``: how long a rank that is leaving waits for its last operations to be compared."""
 LATE_JOIN = 1.0
 """How long a rank that is exiting still tries to join its team, so that it can say farewell."""
 LINGER = 3.0
@@ -114,6 +116,7 @@ ORDER = (
     (ANSWER_WAIT + CALL_RETRY, BROKEN_FOR, "so that a lost rank is named before its peer's error is blamed"),
     (ANSWER_WAIT + ABORT_WAIT, GROUP_TIMEOUT_MARGIN, "or the back end would end the process with no word of why"),
     (ANSWER_WAIT + TICK, INQUIRY_WAIT, "since a call that is under way must end first"),
+    (CALL_INTERVAL + 2 * ANSWER_WAIT, COMPARISON_WAIT, "since a first caller may leave, and a finding takes two calls"),
     (ISSUE_WAIT, FIRST_CALL, "so that the freeze is not taken for a stall"),
     (HEARD_WAIT + ABORT_WAIT, GRACE, "or a rank would be ended before the abort had released it"),
     (LINGER + HOST_WAIT, FAREWELL_WAIT, "since a farewell may hold both"),

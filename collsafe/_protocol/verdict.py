@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..errors import RankError
-from .messages import Cause, Fact, FailureReport, Final, Member, RecoveryAck, Verdict
-from .text import MAX_MESSAGE, MAX_TRACEBACK, clip, first_line
+from . import hints
+from .messages import Cause, Fact, FailureReport, Final, Handling, Member, RecoveryAck, Verdict
+from .text import MAX_MESSAGE, MAX_TRACEBACK, clip, first_line, name_ranks
 
 UPDATED = Fact("updated")
 """The step's update has finished."""
@@ -31,7 +32,12 @@ def lineage(kind: type) -> tuple[str, ...]:
 
 
 def diagnosed(
-    kind: type[RankError], ranks: Iterable[int], hosts: Mapping[int, str], message: str, detail: str = ""
+    kind: type[RankError],
+    ranks: Iterable[int],
+    hosts: Mapping[int, str],
+    message: str,
+    detail: str = "",
+    hint: str = "",
 ) -> Cause:
     """A cause that no rank raised: collsafe found it."""
     ordered = tuple(sorted(ranks))
@@ -42,6 +48,30 @@ def diagnosed(
         clip(message, MAX_MESSAGE),
         clip(detail, MAX_TRACEBACK),
         lineage(kind),
+        hint=hint,
+    )
+
+
+def still_handling(handling: Mapping[int, Handling | None]) -> tuple[list[int], str]:
+    """The ranks that are in the midst of an exception, and a sentence on that."""
+    found = {rank: each.summary for rank, each in sorted(handling.items()) if each}
+    alike = [rank for rank, summary in found.items() if summary == found[min(found)]]
+    verb = "is" if len(alike) == 1 else "are"
+    return alike, f"{name_ranks(alike)} raised {found[alike[0]]}, and {verb} still handling it" if alike else ""
+
+
+def behind(cause: Cause, handling: Mapping[int, Handling | None], hosts: Mapping[int, str]) -> Cause:
+    """A diagnosis is only the symptom, if one of the ranks concerned is handling an exception."""
+    ranks, sentence = still_handling(handling)
+    if not ranks or (first := handling[ranks[0]]) is None:
+        return cause
+    return dataclasses.replace(
+        cause,
+        ranks=tuple(ranks),
+        hosts=tuple(hosts.get(rank, "") for rank in ranks),
+        message=clip(f"{sentence}. Meanwhile {cause.message}", MAX_MESSAGE),
+        traceback=clip(f"It is handling this exception:\n{first.traceback}\n{cause.traceback}", MAX_TRACEBACK),
+        hint=hints.AGREE,
     )
 
 

@@ -11,7 +11,9 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from .._protocol.text import clip
+from .._protocol.exceptions import message_of
+from .._protocol.messages import Handling
+from .._protocol.text import clip, first_line
 from .block import Unwind
 
 _LIBRARIES = sys.stdlib_module_names | {
@@ -63,6 +65,11 @@ def is_users(frame: FrameType) -> bool:
     return known
 
 
+def disown(frame: FrameType | None) -> None:
+    """These only launch the user's script, although one of them is called ``__main__``."""
+    _is_users.update((each.f_code.co_filename, False) for each in walk(frame))
+
+
 def is_users_file(filename: str) -> bool:
     """The same for a stack of another process, of which only the paths are known."""
     if filename == _DEMO:
@@ -97,7 +104,11 @@ def stack(frame: FrameType | None) -> str:
     """The stack from the user's outermost frame inwards."""
     frames = list(walk(frame))[::-1]
     first = next((index for index, each in enumerate(frames) if is_users(each)), 0)
-    summary = traceback.StackSummary.extract((each, each.f_lineno or 0) for each in frames[first:])
+    summary = traceback.StackSummary.extract(
+        (each, each.f_lineno or 0)
+        for each in frames[first:]
+        if is_users(each) or not each.f_code.co_filename.startswith(_OWN_ROOT)
+    )
     return clip("".join(summary.format()), _MAX_STACK)
 
 
@@ -109,15 +120,22 @@ def handled_by(ident: int) -> BaseException | None:
     return handled if isinstance(handled, BaseException) else None
 
 
-def handling(ident: int) -> str:
-    """That exception as text. A blocked handler often hides the real cause."""
-    error = handled_by(ident)
-    if error is None or isinstance(error, Unwind):
-        return ""
+def in_flight(ident: int) -> BaseException | None:
+    """The same, or for the main thread in its exit hooks, the exception that has ended the program."""
+    main = threading.main_thread()
+    is_exiting = ident == main.ident and not main.is_alive() and not hasattr(sys, "ps1")
+    return getattr(sys, "last_value", None) if is_exiting and handled_by(ident) is None else handled_by(ident)
+
+
+def handling(error: BaseException | None) -> Handling | None:
+    """None for one that only steers the program, or that a library has raised and caught by itself."""
+    if error is None or isinstance(error, Unwind | StopIteration | GeneratorExit) or not site_of_error(error):
+        return None
+    summary = ": ".join(filter(None, [type(error).__name__, first_line(message_of(error))]))
     try:
-        return clip("".join(traceback.format_exception(error)), _MAX_STACK)
+        return Handling(summary, clip("".join(traceback.format_exception(error)), _MAX_STACK))
     except Exception:
-        return type(error).__name__
+        return Handling(summary, "")
 
 
 def in_debugger(frame: FrameType | None) -> bool:

@@ -40,6 +40,8 @@ class Job:
         self.threads: dict[int, ThreadState] = {}
         self.ambient_timeout: float | None = None
         """Set when the whole program is watched, and not only its blocks."""
+        self.is_strict = False
+        """Whether strict mode then holds outside blocks too."""
         self.has_ended = threading.Event()
         self.closed = False
 

@@ -6,6 +6,7 @@ import re
 
 from .._protocol.exceptions import message_of, verdict_of
 from .._protocol.messages import Broken
+from . import frames
 
 _OF_A_LINK = re.compile(
     r"gloo/(transport|rendezvous)/|Gloo connectFullMesh|timeout caused pair closure|monitoredBarrier"
@@ -18,4 +19,8 @@ def link_error(error: BaseException | None) -> Broken | None:
     if not isinstance(error, RuntimeError) or verdict_of(error) is not None:
         return None
     message = message_of(error)[:2000]
-    return Broken(message, "timed out" in message.lower()) if _OF_A_LINK.search(message) else None
+    return (
+        Broken(message, "timed out" in message.lower(), frames.site_of_error(error))
+        if _OF_A_LINK.search(message)
+        else None
+    )

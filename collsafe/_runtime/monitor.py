@@ -14,7 +14,7 @@ from .._protocol.messages import Answer, State, Verdict
 from .._protocol.text import duration, name_block, printable
 from .._protocol.timeouts import Look, Wait
 from .._settings import log
-from . import frames
+from . import frames, processes, source
 from .block import Block
 from .job import Job
 from .system import AwakeClock
@@ -34,16 +34,24 @@ class Lookout:
         self._job = job
         self.clock = AwakeClock(job.system)
         self._stopwatch, self._reminder = timeouts.Stopwatch(), timeouts.Reminder()
+        self._effort: object = None
+        self._worked_at = -math.inf
 
     def look(self, thread: ThreadState, blocks: Sequence[Block], wait: Wait) -> Look:
         now = self.clock.now()
-        idle, still = self._stopwatch.read(now, thread.moves, wait, frames.in_debugger(frames.of_thread(thread.ident)))
+        is_debugged = frames.in_debugger(frames.of_thread(thread.ident))
+        idle, still = self._stopwatch.read(now, thread.moves, wait, is_debugged, thread.broken is not None)
+        thread.handled()
+        if idle > timing.TICK and self._effort != (effort := processes.effort(thread.native_id)):
+            self._effort, self._worked_at = effort, now
         timeout = blocks[-1].timeout if blocks else wait.timeout or self._job.ambient_timeout
         return Look(now, wait, idle, still, timeout, bool(thread.blocks), thread.broken)
 
     def answer(self, thread: ThreadState, blocks: Sequence[Block], look: Look, call: int, **more: Any) -> Answer:
         frame, wait = frames.of_thread(thread.ident), look.wait
-        is_at_exit = wait.state is State.EXIT
+        is_at_exit, is_running = wait.state is State.EXIT, wait.state is State.RUNNING
+        has_waited = not is_running and look.still >= timing.PROOF_MARGIN
+        is_watched = is_running and self._effort is not None and look.idle >= 2 * timing.FIRST_CALL
         fields: dict[str, Any] = {
             "call": call,
             "rank": self._job.rank,
@@ -55,9 +63,12 @@ class Lookout:
             "broken": thread.broken,
             **{name: getattr(wait, name) for name in ("operation", "on_device", "blocked_on", "partners")},
             "path": tuple(block.name for block in blocks),
-            "site": frames.site(frame),
+            "site": (thread.broken and thread.broken.site) or frames.site(frame),
             "stack": "" if is_at_exit else frames.stack(frame),
-            "handling": "" if is_at_exit or thread.causes else frames.handling(thread.ident),
+            "source": source.around(frame) if has_waited else None,
+            "is_working": look.now - self._worked_at < look.idle / 2 if is_watched else None,
+            "handling": frames.handling(thread.handled()),
+            "is_strict": self._job.is_strict or any(block.strict for block in thread.blocks),
         }
         return Answer(**fields | more)
 

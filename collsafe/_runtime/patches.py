@@ -15,7 +15,7 @@ class Patch(str, enum.Enum):
     BATCHES = "The start and end of a batch of operations"
     REGISTERED_MEMORY = "A back end's methods that register memory"
     CAPTURES = "A device graph's capture_begin and capture_end"
-    INITIALISATION = "init_process_group"
+    INITIALISATION = "init_process_group and destroy_process_group"
     EXCEPTHOOK = "sys.excepthook"
     EXIT = "sys.exit, and mpi4py's abort status"
     UPDATES = "Global hooks on an optimizer's step, and the update of a DeepSpeed engine or a ZeRO optimizer"

@@ -33,6 +33,9 @@ class Team(Protocol):
     def leave(self, block: Block, error: BaseException | None) -> Failed | None:
         """Returns the same verdict, or None, on every rank. Raises ``Unwind`` if an outer block has failed."""
 
+    def is_spoiled(self) -> bool:
+        """Whether an unrecoverable error has put an end to blocks."""
+
     def explain_stall(self, reason: str) -> Verdict | None:
         """For a watchdog's thread: ask the peers who is late. None if there is nobody to ask."""
 
@@ -51,6 +54,9 @@ class Agreement:
         self.job, self.rank, self.ranks = job, rank, ranks
         self.machine = StateMachine(job.state, name, rank, ranks, _trace.listeners)
         self.thread = job.thread()
+
+    def is_spoiled(self) -> bool:
+        return self.job.state.verdict is not None
 
     def enter(self, block: Block) -> None:
         job = self.job
@@ -128,6 +134,8 @@ class Agreement:
 
     def _report(self, block: Block, problem: str = "") -> FailureReport:
         facts = tuple(block.state.facts())  # First, since a Ctrl-C that comes meanwhile must not lose the causes.
+        inner = exceptions.verdict_of(self.thread.original)  # As that of ``check_replicas``, which ends no job.
+        problem = problem or (inner.problem if inner else "")
         return FailureReport(self.rank, self.thread.causes, self.thread.whereabouts, problem, facts)
 
     def _round(self, block: Block, round_: Round, own: FailureReport | RecoveryAck) -> Verdict:

@@ -19,11 +19,14 @@ from .link_errors import link_error
 from .system import Waker
 
 _MAX_CHAIN = 32
+_MAX_MOVES_IN_HANDLER = 16
+"""After that the program is taken to run on inside an ``except`` clause, and the exception to be no news."""
 
 
 class ThreadState:
     def __init__(self, waker: Waker) -> None:
         self.ident, self.name = threading.get_ident(), threading.current_thread().name
+        self.native_id = threading.get_native_id()
         next_instruction.enrol()
         self.waker = waker
         self.blocks: list[Block] = []
@@ -43,7 +46,18 @@ class ThreadState:
         """Whether the job's end interrupts it even while it is busy with work of its own."""
         self.told = threading.Event()
         """Set once it has been handed the error that ends the job."""
+        self._handled = 0, 0
+        """The id of the exception that it was last seen to handle, and its moves when that was first seen."""
         self.forget_failure()
+
+    def handled(self) -> BaseException | None:
+        """One that the other ranks know nothing of, and that may be why they wait. A monitor asks at every look."""
+        error = frames.in_flight(self.ident)
+        if id(error) != self._handled[0]:
+            self._handled = id(error), self.moves
+        is_old = self.moves - self._handled[1] > _MAX_MOVES_IN_HANDLER
+        is_known = self.causes or self.unwound or link_error(error) or exceptions.verdict_of(error)
+        return None if is_old or is_known else error
 
     def forget_failure(self) -> None:
         self.causes: tuple[Cause, ...] = ()

@@ -6,13 +6,38 @@ import functools
 import importlib
 import pkgutil
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
 
 from .._protocol.messages import Fact
+
+
+class Served(NamedTuple):
+    """The parameters that a collective gathers or reduces."""
+
+    names: tuple[str, ...] = ()
+    """The same on all of its ranks. Empty where they are not known."""
+    module: object = None
+    """The one that holds them, where they are all that it holds."""
+    unit: str = ""
+    """That module's name."""
+
+
+Reader = Callable[[FrameType], Served]
+
+
+class Copy(NamedTuple):
+    """Values that must be equal on all ranks of a group."""
+
+    group: Any
+    name: str
+    weight: torch.Tensor
+    values: torch.Tensor | None = None
+    """Where they are only a part of ``weight``."""
 
 
 class Framework:
@@ -24,6 +49,8 @@ class Framework:
     """By class, named likewise: the methods through which a step runs the wrapper."""
     updates: ClassVar[Mapping[str, str]] = {}
     """By class: a method that updates the weights on all ranks, where that is more than a torch optimizer's step."""
+    serves: ClassVar[Mapping[str, Reader]] = {}
+    """By function, as ``module:name``: what the collectives beneath it are for, given its frame."""
     covers_inner: ClassVar[bool] = False
     """Whether it also stands for the wrappers of its kind that lie inside this one."""
 
@@ -74,6 +101,10 @@ class Framework:
 
     def gathered(self) -> Iterable[tuple[str, torch.Tensor]]:
         """This one module's stand-ins for its shards, which get this rank's own gradients. Each has a name."""
+        return ()
+
+    def copies(self) -> Iterable[Copy]:
+        """What it keeps equal on several ranks, apart from DTensors. Between steps."""
         return ()
 
     def limit(self, after_backward: bool) -> str:

@@ -62,6 +62,7 @@ def team_of(target: object) -> Team:
         if target is not None:
             raise ValueError("The target's process group has been destroyed. Pass one of the current ones.")
         return choice.alone if torch.utils.data.get_worker_info() is not None else choice.without_group()
+    load("_step.purposes").install()
     team_for: Callable[..., Team | None] = load("_backends.c10d").team_for
     if target is None:
         return team_for(None) or choice.alone

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import hashlib
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._protocol.messages import Print
 from .._torch import memory, survey
-from . import groups, inventory, wrappers
+from . import framework, groups, inventory, wrappers
+from .purposes import plain_path
 
 _CHUNK = 1 << 20
 _MAX_PRINTS = 4096
@@ -40,12 +42,19 @@ def _words(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     yield from (view.view(torch.int32) if is_aligned else view).split(_CHUNK) if len(view) else ()
 
 
-def fingerprint(tensor: torch.Tensor) -> int:
-    """Computed where the tensor is, and in integers, so that the order of the sum makes no difference."""
-    sums = []
-    for words in (each for part in survey.parts(tensor) for each in _words(part)):
-        sums.append(torch.arange(1, 2 * len(words), 2, device=words.device).mul_(words).sum())
-    return hash(tuple(torch.stack(sums).tolist() if sums else ()))
+def fingerprints(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Computed where each tensor is, with one read of each device. They are sums of integers, so the order of the sum
+    makes no difference, and the factors are odd, so any flipped bit does."""
+    factors = functools.cache(lambda device: torch.arange(1, 2 * _CHUNK, 2, device=device))
+    sums: dict[torch.device, list[tuple[int, torch.Tensor]]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        for words in (each for part in survey.parts(tensor) for each in _words(part)):
+            sums[words.device].append((index, words.long().mul_(factors(words.device)[: len(words)]).sum()))
+    found: list[list[int]] = [[] for _ in tensors]
+    for parts in sums.values():
+        for (index, _), value in zip(parts, torch.stack([each for _, each in parts]).tolist(), strict=True):
+            found[index].append(value)
+    return [int.from_bytes(hashlib.blake2b(repr(each).encode(), digest_size=7).digest(), "little") for each in found]
 
 
 def _of_ddp(wrapper: Any, constant: Container[int]) -> Iterator[Replica]:
@@ -60,12 +69,17 @@ def _of_ddp(wrapper: Any, constant: Container[int]) -> Iterator[Replica]:
                 yield Replica(holders, f"the {kind} {prefix}.{name}", tensor)
 
 
+def _copy_holders(tensor: Any) -> tuple[int, ...]:
+    """The ranks that hold the same part of a DTensor as this one."""
+    if (place := tensor.device_mesh.get_coordinate()) is None:
+        return ()
+    along = (slice(None) if each.is_replicate() else at for at, each in zip(place, tensor.placements, strict=True))
+    return tuple(sorted(tensor.device_mesh.mesh[tuple(along)].flatten().tolist()))
+
+
 def _of_dtensor(name: str, tensor: Any) -> Iterator[Replica]:
-    mesh, copied = tensor.device_mesh, [each.is_replicate() for each in tensor.placements]
-    if any(copied) and (place := mesh.get_coordinate()) is not None:
-        shard = [None if is_copied else index for index, is_copied in zip(place, copied, strict=True)]
-        count = math.prod(size for size, is_copied in zip(mesh.shape, copied, strict=True) if not is_copied)
-        yield Replica(f"{groups.ranks_of(mesh)} {shard}", f"the parameter {name}", tensor, count)
+    if len(holders := _copy_holders(tensor)) > 1:
+        yield Replica(str(holders), f"the parameter {name}", tensor, tensor.device_mesh.size() // len(holders))
 
 
 def under(roots: Iterable[nn.Module], constant: Container[int] = ()) -> Iterator[Replica]:
@@ -93,11 +107,45 @@ def of_the_process(target: Iterable[nn.Module]) -> list[Replica]:
     return list(under([*roots, *wrappers.roots()]))
 
 
+def _copies(root: nn.Module, team: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], str, Any, torch.Tensor]]:
+    """Each with its holders, its name, the parameter and the values."""
+    inventory.install()
+    found = framework.beneath(root) or list(map(wrappers.of, wrappers.around(root)))
+    paths = {id(module): path + "." for path, module in root.named_modules() if path}
+    for each in found:
+        for group, name, weight, values in each.copies():
+            holders = groups.ranks_of(group)
+            yield holders, paths.get(id(each.wrapper), "") + name, weight, weight if values is None else values
+    named = list(root.named_parameters())
+    meshed = [(name, each) for name, each in named if hasattr(each, "placements")]
+    yield from ((_copy_holders(each), name, each, each) for name, each in meshed)
+    if not (found or meshed):
+        yield from ((team, name, each, each) for name, each in named if not hasattr(each, "ds_id"))
+
+
+def of_parameters(
+    roots: Iterable[nn.Module], team: tuple[int, ...], ignored: Container[int]
+) -> dict[tuple[int, ...], list[tuple[str, int]]]:
+    """By the ranks of ``team`` that hold them: the names and fingerprints of replicated parameters, in order."""
+    within = functools.cache(lambda holders: tuple(sorted({*holders} & {*team})))
+    copies = [
+        (within(holders), name, values)
+        for root in roots
+        for holders, name, weight, values in _copies(root, team)
+        if len(within(holders)) > 1 and id(weight) not in ignored
+    ]
+    found = defaultdict(list)
+    for (holders, name, _), value in zip(copies, fingerprints([values for _, _, values in copies]), strict=True):
+        found[holders].append((plain_path(name), value))
+    return found
+
+
 def prints(replicas: Iterable[Replica]) -> Iterator[Print]:
     """Ranks compare those with the same key. Tensors of one name are added up, since their order is not known."""
     by_holders: dict[tuple[str, int], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for each in replicas:
-        by_holders[each.holders, each.shards][each.name].append(fingerprint(each.tensor))
+    replicas = list(replicas)
+    for each, value in zip(replicas, fingerprints([each.tensor for each in replicas]), strict=True):
+        by_holders[each.holders, each.shards][each.name].append(value)
     for (holders, shards), named in by_holders.items():
         rows = sorted(named.items())
         size = math.ceil(len(rows) / max(1, _MAX_PRINTS // shards))

@@ -106,7 +106,7 @@ class Runs:
             """The same on all ranks, since putting DDP back may take collectives."""
             has_twins = sum(each.key == other.key for each in reset) > 1
             is_told = has_twins and isinstance(other.wrapper, DistributedDataParallel)
-            return other.key, sum(map(replicas.fingerprint, wrappers.of(other.wrapper).weights())) if is_told else 0
+            return other.key, sum(replicas.fingerprints([*wrappers.of(other.wrapper).weights()])) if is_told else 0
 
         for key, _, part in sorted(reset, key=order):
             part.discard(_facts_for(key, facts))

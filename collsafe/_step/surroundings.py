@@ -253,7 +253,10 @@ def _weights_in(references: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def _changed(weight: torch.Tensor) -> Fact:
-    return Fact(LOST, f"the step changed {inventory.name_of(weight)} with no vote before it. {_MOVE_IT}")
+    return Fact(
+        LOST,
+        f"the step changed {inventory.name_of(weight)} before all ranks were known to have come that far. {_MOVE_IT}",
+    )
 
 
 def _ids(optimizer: object) -> set[int]:

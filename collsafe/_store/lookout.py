@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from .. import _settings
+from .._protocol.ledger import MAX_OPS
 from .._protocol.messages import Answer, State, Verdict
 from .._protocol.timeouts import Look, Offline
 from .._runtime import processes
@@ -25,9 +26,15 @@ class TeamLookout:
         self.clock = self._lookout.clock
         self.neighbours: dict[int, tuple[int, str]] = {}
         """The process id and start time of the team's ranks on this machine."""
+        self._statuses: dict[int, int] = {}
 
     def gone(self) -> tuple[int, ...]:
-        return tuple(rank for rank, process in self.neighbours.items() if processes.is_gone(*process))
+        gone = tuple(rank for rank, process in self.neighbours.items() if processes.is_gone(*process))
+        self._statuses |= {rank: status for rank in gone if (status := processes.status(*self.neighbours[rank]))}
+        return gone
+
+    def with_losses(self, answer: Answer) -> Answer:
+        return dataclasses.replace(answer, gone=self.gone(), statuses=tuple(self._statuses.items()))
 
     def look(self) -> Look:
         """From the monitor's thread only, since asking a device makes it the current one."""
@@ -56,22 +63,23 @@ class TeamLookout:
             identity = (wait.identity, thread.parked_at, machine.exit.is_released)
             return self._lookout.look(thread, blocks, dataclasses.replace(wait, state=state, identity=identity))
 
-    def answer(self, call: int = 0) -> Answer:
-        team, gone = self._team, self.gone()
+    def answer(self, call: int = 0, is_deep: bool = False) -> Answer:
+        team = self._team
         with team.job.lock:
             thread, now = team.thread, team.machine.exit
             elsewhere = thread.parked_at if thread.parked_at is not team.machine else None
-            return self._lookout.answer(
+            answer = self._lookout.answer(
                 *(thread, thread.blocks_of(team.machine), self._look(), call),
                 exit_number=now.number,
                 team=elsewhere.name if elsewhere else "",
                 needs=elsewhere.ranks if elsewhere else (),
                 frozen=now.is_frozen and not now.is_released,
                 released=now.is_released,
-                pages=self._operations.ledger.pages(_OPS_IN_ANSWER),
+                pages=self._operations.ledger.pages(MAX_OPS if is_deep else _OPS_IN_ANSWER),
                 shared=self._operations.shared_groups(),
-                gone=gone,
+                unseen=self._operations.unseen_groups(),
             )
+        return self.with_losses(answer)
 
     # With nobody to ask
 

@@ -11,10 +11,13 @@ from collections.abc import Callable
 
 from .. import _settings, _trace
 from .._protocol import diagnosis, rounds, timing, wire
+from .._protocol.comparisons import Comparisons
 from .._protocol.machine import Abort, BlockExit, End, File, Object, Post, Round
 from .._protocol.messages import (
     Answer,
     Audit,
+    Body,
+    Compared,
     Draft,
     Event,
     Fatal,
@@ -54,6 +57,9 @@ class StoreMonitor(Monitor):
         self._team, self._machine, self._operations, self._access = team, team.machine, operations, access
         self._now, self._index = team.job.system.now, team.ranks.index(team.rank)
         self.lookout, self._roll_calls = TeamLookout(team, operations, access), RollCalls(team.machine)
+        self.comparisons: Comparisons | None = None
+        """For the team that watches the whole program."""
+        self.is_leaving = False
         self.tally, self.relay = Tally(len(team.ranks)), HostRelay()
         self.keys: Keys | None = None
         """None until all ranks have joined."""
@@ -81,6 +87,19 @@ class StoreMonitor(Monitor):
     def explain_stall(self, reason: str) -> Verdict | None:
         seconds = timing.INQUIRY_WAIT + self._roll_calls.answer_wait
         return None if self.keys is None else self.inquire(reason, seconds, self.waker.wake)
+
+    def end_job(self, verdict: Verdict) -> None:
+        """Returns once it has ended on this rank."""
+        with self.job.lock:
+            self._machine.end_job(verdict)
+        self.waker.wake()
+        if not self.job.has_ended.wait(timing.ANNOUNCE_WAIT):
+            self.job.end(verdict)
+
+    @property
+    def is_comparing(self) -> bool:
+        is_owed = self.comparisons is not None and self.comparisons.confirmed != self._team.thread.moves
+        return is_owed and self._stage in (self._join, self._serve)
 
     def note_failure(self) -> None:
         self._failed_at = self._now()
@@ -202,8 +221,17 @@ class StoreMonitor(Monitor):
             self._roll_calls.heard_call(now, body.caller == team.rank)
             if body.caller == team.rank:
                 self._call = rollcall.Call(self._store, Tree(self._log.keys["answer"], team.ranks), index, now)
+            if self.comparisons is not None:
+                self.comparisons.heard_call(body, index, team.thread.moves)  # First, so that the answer covers them.
             self._operations.poll()
-            rollcall.give_answer(self._store, self._log.keys, team.ranks, self._answer(index))
+            rollcall.give_answer(self._store, self._log.keys, team.ranks, self._answer(index, body.is_deep))
+        elif isinstance(body, Compared):
+            with self.job.lock:
+                if event.exit_number == self._machine.exit.number:
+                    self._operations.ledger.note_reached(dict(body.reached))
+            if self.comparisons is not None:
+                self.comparisons.heard(body)
+            team.thread.waker.wake()
         elif isinstance(body, Notice):
             warn(self._roll_calls.heard_notice(now, body))
         elif isinstance(body, HostLeaving):
@@ -214,8 +242,8 @@ class StoreMonitor(Monitor):
                 self._machine.hear(event)
             team.thread.waker.wake()
 
-    def _answer(self, call: int) -> Answer:
-        now, answer = self._machine.exit, self.lookout.answer(call)
+    def _answer(self, call: int, is_deep: bool) -> Answer:
+        now, answer = self._machine.exit, self.lookout.answer(call, is_deep)
         if now.has_voted and now.gate is Standing.OPEN:
             counter = self._store.read(self._log.keys.votes(now.number))
             if self._standing(now.number, counter) is Standing.PASSED:  # That has just opened the gate for it.
@@ -324,26 +352,37 @@ class StoreMonitor(Monitor):
         if self._call is not None:
             self._collect(self._call, look)
             return timing.SOON if self._call is None else timing.POLL
-        if calls.notice is not None:
-            self._hear(self._log.post(Event(now.number, calls.notice[0])))
-        elif self._inquiries.empty() and not calls.is_due(look, self.lookout.gone() if look.wait.on_device else ()):
+        comparisons, gone = self.comparisons, self.lookout.gone() if look.wait.on_device else ()
+        body: Body | None = calls.notice[0] if calls.notice else None
+        if body is None and comparisons is not None:
+            is_time = calls.has_interval_passed(look.now)
+            body = comparisons.to_post(now.number) or comparisons.due(team.thread.moves, is_time, self.is_leaving)
+        if body is None and (not self._inquiries.empty() or calls.is_due(look, gone)):
+            body = RollCall(team.rank)
+        if body is None:
             return timing.TICK
-        else:
-            self._hear(self._log.post(Event(now.number, RollCall(team.rank))))
+        self._hear(self._log.post(Event(now.number, body)))
         return 0
 
     def _collect(self, call: rollcall.Call, look: Look) -> None:
         team, settings = self._team, _settings.latest
-        if (silent := call.collect(look.now - call.began >= self._roll_calls.answer_wait)) is None:
+        # A process closes its connections a moment before it is gone, and its launcher may end this one soon after.
+        gone = self.lookout.gone() if look.broken else ()
+        if (silent := call.collect(look.now - call.began >= self._roll_calls.answer_wait, gone)) is None:
             return
         took, self._call = self.lookout.clock.now() - call.began, None
         if call.was_read_by_all:
             self._log.sweep(call.index)
-        disconnected = self._operations.closed_by(silent[:MAX_PROBED])
-        roll = diagnosis.Roll(team.ranks, team.rank, call.answers, call.hosts, took, disconnected)
+        is_running = look.wait.state is State.RUNNING and self._inquiries.empty()
+        disconnected = self._operations.closed_by(() if is_running else silent[:MAX_PROBED])
+        answers = call.answers | {team.rank: self.lookout.with_losses(call.answers[team.rank])}
+        hosts = {rank: each.host for rank, each in call.earlier.items()}
+        roll = diagnosis.Roll(team.ranks, team.rank, answers, hosts, took, disconnected, call.earlier)
         self._answer_inquiries(roll)
         with self.job.lock:
             text = self._roll_calls.conclude(roll, look, settings.warn_after, settings.grace)
+            if self.comparisons is not None:
+                self.comparisons.conclude(roll, call.index)
         warn(text)
 
     # Leaving
@@ -363,14 +402,14 @@ class StoreMonitor(Monitor):
         while self.job.state.ended and self._machine.fatal is None and not self._act():
             pass  # The news must get out first.
         own = self.lookout.answer()
-        pages = tuple(dataclasses.replace(page, ops=page.ops[-1:]) for page in own.pages)
-        farewell = dataclasses.replace(farewell, exit_number=own.exit_number, pages=pages)
-        self._store.set(keys.answer(own.rank), wire.encode(farewell))
+        farewell = dataclasses.replace(farewell, exit_number=own.exit_number, pages=own.pages, unseen=own.unseen)
+        self._store.set(keys.answer(own.rank), wire.encode_with_pages(farewell, rollcall.ANSWER_BYTES))
         # Launchers end the job at the first exit, so after a failure each rank gives the others time to report.
         is_recent = self._failed_at is not None and self._now() - self._failed_at < timing.RECENT_FAILURE
         self._await_all("left", timing.LINGER if is_recent else 0)
         if host == own.rank:
-            self._log.post_unread(Event(own.exit_number, HostLeaving(farewell)))
+            pages = tuple(dataclasses.replace(page, ops=page.ops[-1:]) for page in own.pages)  # All ranks read it.
+            self._log.post_unread(Event(own.exit_number, HostLeaving(dataclasses.replace(farewell, pages=pages))))
             self._await_all("done", timing.HOST_WAIT)
         else:
             self._store.add(keys["done"], 1)

@@ -35,6 +35,9 @@ class Operations:
     def shared_groups(self) -> tuple[str, ...]:
         return ()
 
+    def unseen_groups(self) -> tuple[str, ...]:
+        return ()
+
     def is_issuing(self) -> bool:
         """Such an operation may yet be refused for a bad argument, and then it does not count."""
         return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from .._protocol import bundles, wire
@@ -11,11 +11,11 @@ from .client import Store
 from .keys import Keys
 from .tree import SPLIT, Node, Tree
 
-_ANSWER_BYTES = 1 << 18
+ANSWER_BYTES = 1 << 18
 
 
 def give_answer(store: Store, keys: Keys, ranks: Sequence[int], answer: Answer) -> None:
-    store.set(keys.answer(answer.rank), wire.encode_with_pages(answer, _ANSWER_BYTES))
+    store.set(keys.answer(answer.rank), wire.encode_with_pages(answer, ANSWER_BYTES))
     # Every rank answers every call, so a node's counter comes round once for each. It is only a hint: a bundle says
     # itself which calls it answers, so a rank that is silent or was not counted makes the caller look further down.
     tree = Tree(keys["answer"], ranks)
@@ -34,16 +34,17 @@ class Call:
     index: int
     began: float
     answers: dict[int, Answer] = field(default_factory=dict)
-    hosts: dict[int, str] = field(default_factory=dict)
+    earlier: dict[int, Answer] = field(default_factory=dict)
+    """The latest that was read of each rank, to whichever call."""
 
     def __post_init__(self) -> None:
         self._awaited = self.tree.children(self.tree.root)
 
-    def collect(self, is_overdue: bool) -> list[int] | None:
+    def collect(self, is_overdue: bool, gone_since: Iterable[int]) -> list[int] | None:
         """Read the answers that have come. Once no more are to be expected, returns the ranks that gave none."""
         self._awaited = self._read(self._awaited, descend=is_overdue)
         silent = [rank for rank in self.tree.ranks if rank not in self.answers]
-        gone = {rank for answer in self.answers.values() for rank in answer.gone}
+        gone = {rank for answer in self.answers.values() for rank in answer.gone}.union(gone_since)
         return [rank for rank in silent if rank not in gone] if is_overdue or gone.issuperset(silent) else None
 
     @property
@@ -65,7 +66,7 @@ class Call:
                 answers = bundles.expand(tree.bundle([(node, data)], Answer))
             if not all(isinstance(answer, Answer) for answer in answers.values()):
                 raise wire.MalformedRecord("expected answers to a roll call")
-            self.hosts |= {rank: answer.host for rank, answer in answers.items()}
+            self.earlier |= answers
             if all(answer.call >= self.index or answer.state is State.LEFT for answer in answers.values()):
                 self.answers |= answers
             else:

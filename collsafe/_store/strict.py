@@ -7,13 +7,15 @@ and catch-up answers the one that was issued.
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import time
 
 from .._protocol import compare, timing, wire
 from .._protocol.ledger import Ledger
-from .._protocol.messages import Alarm, Intent
+from .._protocol.messages import Alarm, Intent, Verdict
 from .._protocol.ops import Channel, Op
+from .._runtime import frames
 from .._runtime.system import Waker
 from .._runtime.team import Agreement
 from .access import StoreAccess
@@ -34,7 +36,7 @@ class Strictness:
         team, job, keys = self._team, self._team.job, self._monitor.keys
         if keys is None or team.machine.exit.is_frozen or team.thread.is_leaving:
             return
-        own = Intent(job.rank, job.host, op)
+        own = Intent(job.rank, job.host, op, frames.handling(team.thread.handled()) if sys.exc_info()[1] else None)
         position = self._ledger.next_position(channel)
         key = keys[f"strict/{channel.group}/{channel.backend}/{position}"]
         deadline = time.monotonic() + timing.WITHDRAWAL_WAIT  # A claim is withdrawn if torch refuses its operation.
@@ -45,19 +47,24 @@ class Strictness:
                     if first.rank == own.rank:
                         self._claimed.append((channel, position, key))
                         return
-                cause = compare.find_mismatch(first, own)
-                if cause is None or time.monotonic() > deadline:
+                if not compare.is_mismatch(first.op, op):
+                    return
+                if time.monotonic() > deadline:
                     break
                 time.sleep(timing.POLL)
         except (StoreLost, wire.MalformedRecord) as error:
             self._monitor.report_trouble(error)
             raise job.stop(team.thread, "") from None
-        if cause is not None:
-            with job.lock:
+        with job.lock:
+            cause = compare.mismatch(first, own, self._ledger.recent(channel))
+            if team.machine.depth:
                 team.thread.causes += (cause,)
                 team.machine.raise_alarm(Alarm(team.machine.depth))
                 self._monitor.waker.wake()
                 raise team.thread.unwind()
+        verdict = Verdict((cause,), problem="the ranks issued operations that do not match")
+        self._monitor.end_job(verdict)  # Under ``collsafe run`` there is no block to fail.
+        raise job.stop(team.thread)
 
     def withdraw(self, channel: Channel) -> None:
         """The operation that was checked last on ``channel`` was not issued after all."""
@@ -83,7 +90,7 @@ class Strictness:
 
     def _take_keys(self, everything: bool) -> list[str]:
         """The keys that no rank will look at again, for the caller to delete."""
-        done = [each for each in self._claimed if everything or self._ledger.is_settled(*each[:2])]
+        done = [each for each in self._claimed if everything or self._ledger.is_behind_all(*each[:2])]
         if done:
             with self._lock:
                 gone = set(done)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from .. import _trace
 from .._protocol import exceptions, timing
+from .._protocol.comparisons import Comparisons
 from .._protocol.machine import Phase, Round
 from .._protocol.messages import Alarm, Answer, Broken, Fact, FailureReport, Print, RecoveryAck, Verdict
 from .._protocol.text import first_line
@@ -260,10 +261,30 @@ class StoreTeam(Agreement):
             text = first_line(exceptions.message_of(error))
             known = self._link_error(error)
             self.thread.broken = Broken(
-                f"catch-up failed with {type(error).__name__}: {text}", bool(known and known[1])
+                f"releasing the other ranks failed with {type(error).__name__}: {text}", bool(known and known[1])
             )
         self.wake()
         self.wait_until(lambda: False)
+
+    # For ``collsafe run``
+
+    def watch_program(self) -> None:
+        """All ranks call it at one point of the program, with no operation open, so the ledgers are level."""
+        self._ledger.settle({})
+        self.monitor.comparisons, self.thread.must_hear = Comparisons(self.machine), True
+        if self.job.is_strict:
+            with contextlib.suppress(JobEnded):
+                self._voter.keys()
+
+    def compare_before_leaving(self) -> None:
+        """Returns once this rank's operations have been compared with what the peers have issued so far."""
+        job, thread, monitor = self.job, self.thread, self.monitor
+        deadline, monitor.is_leaving = job.system.now() + timing.COMPARISON_WAIT, True
+        self.wake()
+        # Not parked: it waits for no peer to come anywhere, so this must not pass for a part of a deadlock.
+        while monitor.is_comparing and not job.state.ended and job.system.now() < deadline:
+            thread.waker.wait(timing.POLL)
+        monitor.is_leaving = False
 
     # For a watchdog
 
@@ -275,10 +296,7 @@ class StoreTeam(Agreement):
             if self.job.state.ended:
                 return False  # Whom to interrupt was decided then.
             self.thread.must_hear = self.thread.ident == ident
-            self.machine.end_job(verdict)
-        self.wake()
-        if not self.job.has_ended.wait(timing.ANNOUNCE_WAIT):
-            self.job.end(verdict)
+        self.monitor.end_job(verdict)
         return self.thread.ident == ident and not self.job.closed
 
     def close(self) -> None:

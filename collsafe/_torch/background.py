@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from .._protocol import timing
 from .._protocol.messages import Fact
-from .._protocol.ops import Call, describe
+from .._protocol.ops import Call, Op, describe
 from .._protocol.text import name_ranks
 from .._protocol.verdict import ANY_GROUP, DESERTED
 from .._runtime import frames
@@ -92,6 +92,6 @@ class Background:
         group, call, site, _ = stuck[0]
         return (
             f"the process group {group.name!r} of {name_ranks(group.ranks)} is out of step: another thread of rank "
-            f"{rank} waits there in {describe(call)}{site and ' at ' + site}, and the failure has kept a peer from "
+            f"{rank} waits there in {describe(Op(call))}{site and ' at ' + site}, and the failure has kept a peer from "
             "starting its part. Start such work, as dcp.async_save, after the block"
         )

@@ -156,9 +156,9 @@ class Baseline:
                     continue
                 op = self._gate.op
                 return (
-                    f"rank {rank} had queued a write to {name} behind the {describe(op.call)} at "
+                    f"rank {rank} had queued a write to {name} behind the {describe(op)} at "
                     f"{op.site or 'an unknown line'}, which the failure left unmatched, and its device has run that "
-                    "write on stand-in data. Give collsafe.agreed the model and its optimizer, or move the write to "
-                    "after the block"
+                    "write on zeros in place of the data. Give collsafe.agreed the model and its optimizer, or move "
+                    "the write to after the block"
                 )
         return ""

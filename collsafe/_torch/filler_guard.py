@@ -26,7 +26,7 @@ def secure(record: TeamRecord, waits: Waits, now: float, is_overdue: bool) -> bo
     if not (on_host or is_held or is_overdue):
         return False
     awaited = [*on_host[-1:], *(record.process.backlog.unfinished(record.ledger) if is_held else ())]
-    place = f"waiting in {describe(awaited[0].op.call)}" if awaited else ""
+    place = f"waiting in {describe(awaited[0].op)}" if awaited else ""
     # A hook that reads a value waits in autograd's thread. In collsafe's own calls the tap raises.
     for ident in holds.backward_threads(frame) if is_held else ():
         if not interrupt.is_protected(frames.of_thread(ident)):

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .._protocol.text import clip
 from . import internals
 
 
 class Group:
-    def __init__(self, name: str, ranks: tuple[int, ...], own_rank: int = 0) -> None:
-        self.name = name
+    def __init__(self, name: str, ranks: tuple[int, ...], own_rank: int = 0, label: str = "") -> None:
+        self.name, self.label = name, label
         self.ranks = ranks
         """Global ranks, by group rank. Empty for a group that was made without ``torch.distributed`` knowing."""
         self.own_rank = own_rank
@@ -32,7 +33,8 @@ def describe(process_group: dist.ProcessGroup) -> Group:
             ranks = tuple(dist.get_process_group_ranks(process_group))
         except (KeyError, ValueError, RuntimeError):
             return Group("unregistered", ())  # Not remembered: torch may be in the midst of registering it.
-        group = _known[process_group] = Group(process_group.group_name, ranks, process_group.rank())
+        label = clip(process_group.group_desc, 100).replace("undefined", "")
+        group = _known[process_group] = Group(process_group.group_name, ranks, process_group.rank(), label)
     return group
 
 

@@ -136,8 +136,9 @@ def wrap_group_creation(wrap: Callable[[Any], Any]) -> None:
             replace(Patch.GROUPS, cell, "cell_contents", wrap)
 
 
-def wrap_initialisation(wrap: Callable[[Any], Any]) -> None:
-    _wrap_everywhere(Patch.INITIALISATION, "init_process_group", wrap)
+def wrap_initialisation(start: Callable[[Any], Any], end: Callable[[Any], Any]) -> None:
+    _wrap_everywhere(Patch.INITIALISATION, "init_process_group", start)
+    _wrap_everywhere(Patch.INITIALISATION, "destroy_process_group", end)
 
 
 def _wrap_everywhere(patch: Patch, function: str, wrap: Callable[[Any], Any]) -> None:

@@ -50,6 +50,9 @@ class TorchOperations(Operations):
     def shared_groups(self) -> tuple[str, ...]:
         return self._record.shared_groups()
 
+    def unseen_groups(self) -> tuple[str, ...]:
+        return tuple(self._process.unseen)
+
     def is_issuing(self) -> bool:
         # A device's barrier may wait for the peers inside that call.
         issuing = (each.op for each in self._process.open_ops.issuing)
@@ -68,7 +71,7 @@ class TorchOperations(Operations):
         if record.dead_link and not problem:
             problem = f"a connection failed: {first_line(record.dead_link.text)}"
         if any(not each.group.ranks and self.ledger in each.ledgers for each in process.open_ops):
-            problem = "an operation is open on a group that torch.distributed does not know, so it has no stand-in"
+            problem = "an operation is open on a group that torch.distributed does not know, so it cannot be finished"
         around = [block.machine for block in thread.blocks]
         wider = [{*each.ranks} for each in around[: around.index(record.machine)] if each] if snapshot.path else []
         known = {name: groups.describe(each).ranks for name, each in live.items()} | record.group_ranks if wider else {}

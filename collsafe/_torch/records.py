@@ -26,6 +26,8 @@ class ProcessRecord:
         self.job, self.world = job, weakref.ref(world)
         self.open_ops, self.backlog, self.background = OpenOps(), Backlog(job.lock), Background()
         self.order = 0
+        self.unseen: set[str] = set()
+        """The groups on which some operation has passed the ledgers by."""
         self.teams: tuple[TeamRecord, ...] = ()
         self._accelerator = devices.kind_queued_by(world)
 
@@ -79,4 +81,4 @@ class TeamRecord:
             outsiders = len(members) < len(group.ranks)
             self._memberships[group.name] = () if members == self.team.ranks else members, outsiders
         members, outsiders = self._memberships[group.name]
-        self.ledger.record(channel, open_op.op, members, outsiders)
+        self.ledger.record(channel, open_op.op, members, outsiders, group.label)

@@ -72,7 +72,7 @@ def confirm(plan: Plan, works: Sequence[dist.Work]) -> None:
     for work, found, expected in probes:
         work.wait()
         if found.sum().item() != expected:
-            raise RuntimeError("a group gave a wrong result after catch-up")
+            raise RuntimeError("a group gave a wrong result after the failure")
 
 
 def _probe(group: Any, device: str, messages: bool) -> tuple[dist.Work, torch.Tensor, int]:
@@ -117,7 +117,7 @@ def _issue(fill: Fill, rank: int, held: list[object]) -> Any:
     if call.kind == NEW_GROUP:
         return creation.stand_in([op.call for _, op in fill.issued], rank)
     if call.kind not in KNOWN and call.kind not in _IN_PLACE:
-        raise MalformedRecord(f"{call.kind!r} has no stand-in")
+        raise MalformedRecord(f"{call.kind!r} is no operation that collsafe knows")
     group = groups.live(fill.channel.group)
     ranks = groups.describe(group).ranks
     if fill.channel.point_to_point:

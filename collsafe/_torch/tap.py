@@ -30,6 +30,8 @@ class Observer(Protocol):
     def issuing(self, group: groups.Group, backend: str, request: Request) -> OpenOp | None:
         """May raise, and then the operation is not issued. None if it is of no interest."""
 
+    def captured(self, group: groups.Group) -> None: ...
+
     def refused(self, open_op: OpenOp, error: BaseException) -> None: ...
 
     def issued(self, open_op: OpenOp, work: dist.Work | None) -> None: ...
@@ -66,7 +68,7 @@ def install() -> None:
 
 @functools.cache
 def _warn_once(name: str) -> None:
-    log.warning("collsafe: there is no stand-in for c10d::%s. A failure while peers are in it is unrecoverable.", name)
+    log.warning("collsafe: c10d::%s is unknown. A failure while peers are in it is unrecoverable.", name)
 
 
 def _kernel(name: str, operator: Any, layout: Layout) -> Callable[..., Any]:
@@ -86,6 +88,8 @@ def _kernel(name: str, operator: Any, layout: Layout) -> Callable[..., Any]:
         caller = sys._getframe().f_back
         if request.device is not None and devices.is_queued(request.call.device, backend):
             if devices.is_capturing(request.device):
+                if (current := observer) is not None:
+                    current.captured(group)
                 return run()
             request = queueing.complete(request, group, process_group, caller)
         # DDP's C++ would go on to build its buckets from filler before Python had a chance to raise.

@@ -6,14 +6,15 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from .. import _trace
-from .._protocol.ops import ANY_SOURCE, BLOCKING, NOBODY, Channel, Op, describe
+from .._protocol.ops import ANY_SOURCE, BLOCKING, NO_PURPOSE, NOBODY, Channel, Op, Purpose, describe
 from .._runtime import frames
 from .._runtime.link_errors import link_error
 from .._runtime.thread_state import ThreadState
@@ -25,6 +26,8 @@ from .records import ProcessRecord, TeamRecord
 
 _ALIKE = ("allreduce_", "allreduce_coalesced_", "sparse_allreduce", "broadcast_")
 """These leave the same values on all ranks of their group."""
+purpose_of: Callable[[FrameType | None], Purpose] = lambda frame: NO_PURPOSE  # noqa: E731
+"""Replaced by the code that knows the frameworks."""
 
 
 class Traffic:
@@ -43,6 +46,8 @@ class Traffic:
             if _owns(record, group, backend, ident):
                 owners.append(record)
                 ledgers.append(record.ledger)
+        if len(owners) < len(process.teams):
+            process.unseen.add(group.name)
         if not owners:
             if request.peer == NOBODY and not frames.is_native(threading.current_thread()):
                 process.background.note(group, call, frames.site(sys._getframe(1)))
@@ -52,6 +57,7 @@ class Traffic:
         if not site and ident != thread.ident:
             site = frames.site(frames.of_thread(thread.ident))  # Autograd's thread works for the line that waits.
         op = Op(call, site, pending=True, queued=request.queued, in_backward=internals.in_backward())
+        op.purpose = purpose_of(sys._getframe(1))
         addresses = []
         for tensor in request.written:
             op.writes_state |= issubclass(type(tensor), torch.nn.Parameter)
@@ -60,11 +66,9 @@ class Traffic:
         alike_on = group.ranks if call.kind in _ALIKE else ()
         for block in thread.blocks[:] if request.written or alike_on else ():
             block.state.wrote(request.written or request.inputs, alike_on)
-        for block in thread.blocks:
-            if block.strict and (strict := next((each for each in owners if each.machine is block.machine), None)):
-                if not channel.point_to_point and group.ranks and not job.state.aborted:
-                    strict.strictness.check(channel, op)
-                break
+        if not channel.point_to_point and group.ranks and not job.state.aborted:
+            for record in self._strict(thread, owners, group)[:1]:
+                record.strictness.check(channel, op)
         fields = (op, channel, group, ledgers, tuple(addresses))
         open_op = self._queue(request, thread, *fields) if request.queued else OpenOp(*fields)
         try:
@@ -73,6 +77,16 @@ class Traffic:
             self._withdraw(open_op)
             raise
         return open_op
+
+    def _strict(self, thread: ThreadState, owners: list[TeamRecord], group: Group) -> list[TeamRecord]:
+        """The first of them compares the operation beforehand."""
+        found = [each for block in thread.blocks if block.strict for each in owners if each.machine is block.machine]
+        if self._job.is_strict and group.name not in self._process.unseen:
+            found += (each for each in owners if each is self._process.teams[0])  # That of the whole program.
+        return found
+
+    def captured(self, group: Group) -> None:
+        self._process.unseen.add(group.name)
 
     def _queue(self, request: Request, thread: ThreadState, *fields: Any) -> Queued:
         """Without the lock, as is all that touches the device: a full launch queue makes it wait."""
@@ -94,7 +108,7 @@ class Traffic:
         with job.lock:
             for record in owners:
                 if job.state.aborted or (record.machine.exit.is_frozen and not _is_filling(record, ident)):
-                    raise job.stop(record.team.thread, f"stopped before {describe(call)}")
+                    raise job.stop(record.team.thread, f"stopped before {describe(op)}")
             op.order = process.order
             process.order += 1
             if isinstance(open_op, Queued):
@@ -201,7 +215,7 @@ class Traffic:
             exposed = now.is_exposed and (ours or thread.ident == ident)
             unwound = or_unwound and ours and thread.unwound and now.is_frozen
             if exposed or unwound or (ours and job.state.aborted):
-                raise job.stop(thread, f"waiting in {describe(open_op.op.call)}" if open_op else "")
+                raise job.stop(thread, f"waiting in {describe(open_op.op)}" if open_op else "")
 
 
 def _is_filling(record: TeamRecord, ident: int) -> bool:

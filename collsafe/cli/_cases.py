@@ -45,7 +45,7 @@ def _keep_groups_alive() -> None:
 
         return functools.wraps(initialise)(init_process_group)
 
-    internals.wrap_initialisation(wrap)
+    internals.wrap_initialisation(wrap, lambda destroy: destroy)
 
 
 def _in_rank(command: Sequence[str]) -> None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from typing import Any
 
 from .. import _settings, _trace
 from .._imports import after_import, load
+from .._runtime import frames
 from . import _script
 
 
@@ -21,6 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DURATION",
         help="how long ranks may wait without progress (default: COLLSAFE_TIMEOUT, else 1800)",
     )
+    parser.add_argument(
+        "--strict",
+        action="store_true",
+        help="compare each collective with the other ranks' before it is issued (default: COLLSAFE_STRICT)",
+    )
     _script.add_arguments(parser)
 
 
@@ -28,6 +35,8 @@ def execute(arguments: argparse.Namespace) -> int:
     command = _script.command_of(arguments)
     if arguments.timeout:
         os.environ["COLLSAFE_TIMEOUT"] = str(arguments.timeout)
+    if arguments.strict:
+        os.environ["COLLSAFE_STRICT"] = "1"
     try:
         settings = _settings.read()
         _trace.first_use()
@@ -37,7 +46,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
     def watch() -> None:
         watching.append(load("_backends.c10d"))
-        watching[0].watch(settings.timeout)
+        watching[0].watch(settings.timeout, settings.strict)
+        load("_step.purposes").install()
 
     def watch_mpi() -> None:
         if load("_backends.mpi.team").watch(settings.timeout):
@@ -48,13 +58,14 @@ def execute(arguments: argparse.Namespace) -> int:
         after_import("mpi4py.MPI", watch_mpi)
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]  # It was for finding collsafe. The script gets its own.
+    frames.disown(sys._getframe())
     try:
-        _script.run_as_main(command)
+        _run(command, watching)
     except Exception as error:
-        frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_globals.get("__package__") == __package__:
-            frames = frames.tb_next
-        error.__traceback__ = frames
+        rest = error.__traceback__
+        while rest is not None and frames.module_of(rest.tb_frame).startswith("collsafe."):
+            rest = rest.tb_next
+        error.__traceback__ = rest
         sys.last_value = shown = watching[0].last_error(error) if watching else error
         sys.excepthook(type(shown), shown, shown.__traceback__)
         for program in on_mpi:
@@ -65,3 +76,14 @@ def execute(arguments: argparse.Namespace) -> int:
             program.last_error(stop)
         raise
     return 0
+
+
+def _run(command: list[str], watching: list[Any]) -> None:
+    try:
+        _script.run_as_main(command)
+    except SystemExit as stop:
+        for program in () if stop.code else watching:
+            program.finish()
+        raise
+    for program in watching:
+        program.finish()

@@ -35,6 +35,7 @@ def guard(
     nonfinite: Literal["raise", "warn", "ignore"] = "raise",
     locate: bool = False,
     ignore: Iterable[object] | object = (),
+    check_replicas: int = 0,
 ) -> _T:
     """Put a framework's training steps inside ``agreed`` blocks, and return ``obj``.
 
@@ -49,10 +50,11 @@ def guard(
         nonfinite: What a NaN or Inf in the loss or the gradients does. ``"raise"`` raises ``NonFiniteError`` on every
             rank before the update. ``"warn"`` logs the first. With ``"ignore"`` no value is looked at.
         locate: Also name the first module whose output is non-finite, at the cost of a hook on every module.
+        check_replicas: Run ``check_replicas`` after every so many steps, and before each checkpoint. 0 is never.
     """
-    options = Options(name or "step", timeout, strict, skip, max_skips, nonfinite, locate, ignore)
+    options = Options(name or "step", timeout, strict, skip, max_skips, nonfinite, locate, ignore, check_replicas)
     if is_communicator(obj):
-        given = (name, timeout, strict, skip, max_skips, nonfinite, locate, options.ignore)
+        given = (name, timeout, strict, skip, max_skips, nonfinite, locate, options.ignore, check_replicas)
         if given != tuple((guard.__kwdefaults__ or {}).values()):
             raise TypeError("guard takes no options for a communicator. Give them to the block: agreed(comm, ...)")
         guarded: _T = obj if _settings.read().disable else load("_backends.mpi.guarded").guard(obj)

@@ -36,6 +36,7 @@ class _Guard:
         self._skipping = False
         self._carried: list[Part] = []
         """What the forward pass has saved, so that a failure in backward goes back to before it."""
+        wrap(engine, "save_checkpoint", self._save_checkpoint)
         if is_pipeline(engine):
             wrap(engine, "train_batch", self._train_batch)
             wrap(engine, "eval_batch", self._eval_batch)
@@ -75,12 +76,17 @@ class _Guard:
         engine = self._engine
         self.health.end_step(engine, dropped)
         self._steps += 1
+        self.options.compare_replicas(engine, self._steps)
         if self._steps % (engine.steps_per_print() or 1) == 0 and (share := self.health.take_share()):
             setattr(engine, METRIC, share[METRIC])
             if engine.global_rank == 0:
                 log.info("collsafe: step %d: %s=%g", engine.global_steps, METRIC, share[METRIC])
                 if engine.monitor.enabled:
                     engine.monitor.write_events([(f"Train/Samples/{METRIC}", share[METRIC], engine.global_samples)])
+
+    def _save_checkpoint(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.options.compare_replicas(self._engine)
+        return plain(*args, **kwargs)
 
     def _eval_batch(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.options.run(self._engine, "eval_batch"):

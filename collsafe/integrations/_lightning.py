@@ -52,10 +52,15 @@ class _Guard:
             (loop, "update_lr_schedulers", self._schedule),
             (trainer.strategy, "backward", functools.partial(self._backward, health)),
             (trainer._logger_connector, "update_train_step_metrics", functools.partial(self._log, health)),
+            (trainer, "save_checkpoint", self._save_checkpoint),
         ]
         self._skipped = self._rest_of_window = False
         with wrapped(methods), self.options.run(self._target(), str(trainer.state.fn.value)):
             return type(trainer)._run_stage(trainer)
+
+    def _save_checkpoint(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.options.compare_replicas(self._target())
+        return plain(*args, **kwargs)
 
     @property
     def _engine(self) -> Any:
@@ -78,6 +83,8 @@ class _Guard:
         if before is not None:
             scale, skipped = self._drops()
             health.end_step(self._target(), None if self._skipped else scale < before[0] or skipped > before[1])
+        if updates and not self._skipped:
+            self.options.compare_replicas(self._target(), trainer.global_step)
         return output
 
     def _backward(self, health: Health, plain: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from .._exchange import team_of
 from .._skips import Kinds, Skips
 from .._step import ignored
 from .._step.part import Part
 from .._step.state import Inspection
 from ..blocks import agree_raise, agreed
+from ..replicas import check_replicas
 
 
 @dataclass
@@ -24,12 +26,15 @@ class Options:
     nonfinite: str
     locate: bool
     ignore: Any = ()
+    check_replicas: int = 0
 
     def __post_init__(self) -> None:
         if self.nonfinite not in ("raise", "warn", "ignore"):
             raise ValueError(f'nonfinite must be "raise", "warn" or "ignore", not {self.nonfinite!r}.')
         if self.locate and self.nonfinite == "ignore":
             raise ValueError('locate=True has nothing to do with nonfinite="ignore". Use "raise" or "warn".')
+        if not isinstance(self.check_replicas, int) or self.check_replicas < 0:
+            raise ValueError(f"check_replicas is a number of steps, such as 100, not {self.check_replicas!r}.")
         self.skip = Skips(self.skip, self.max_skips).kinds
         self.ignore = ignored.checked(self.ignore)
         self.step(None)  # So that a bad option is refused now, and not in the midst of training.
@@ -50,6 +55,12 @@ class Options:
 
     def section(self, target: object, name: str) -> agree_raise:
         return agree_raise(target, name=name, timeout=self.timeout, strict=self.strict)
+
+    def compare_replicas(self, target: object, step: int = 0) -> None:
+        """If it is due after this step. With no step it is, as before a checkpoint."""
+        # After a refusal no block can be entered, and a checkpoint may still be wanted.
+        if self.check_replicas and step % self.check_replicas == 0 and not team_of(target).is_spoiled():
+            check_replicas(target, ignore=self.ignore)
 
 
 def require(obj: object, names: Iterable[str], package: str, version: str, tested: str) -> None:

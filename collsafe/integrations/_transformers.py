@@ -69,11 +69,15 @@ class _Guard:
         with self.options.section(self._trainer.accelerator, name):
             return plain(*args, **kwargs)
 
+    def _save_checkpoint(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.options.compare_replicas(self._trainer.model_wrapped)
+        return self._section("checkpoint", plain, *args, **kwargs)
+
     def _train(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         accelerator = self._trainer.accelerator
         methods: list[Any] = [(accelerator, "clip_grad_norm_", self._clip), (accelerator, "backward", self._backward)]
         # Only here: after an error that ends the run no block can be entered, and a checkpoint may still be wanted.
-        methods.append((self._trainer, "_save_checkpoint", functools.partial(self._section, "checkpoint")))
+        methods.append((self._trainer, "_save_checkpoint", self._save_checkpoint))
         self._skipped, self._first_step, self._in_window, self._health = [], None, False, Health(self.options)
         try:
             with wrapped(methods), self.options.run(accelerator, "training", self._health.before_update):
@@ -97,6 +101,7 @@ class _Guard:
         if self._in_window:  # It is also called at the end of an epoch.
             self._in_window, accelerator = False, self._trainer.accelerator
             self._health.end_step(accelerator, None if self._skipping else accelerator.optimizer_step_was_skipped)
+            self.options.compare_replicas(self._trainer.model_wrapped, self._trainer.state.global_step)
         return plain(*args, **kwargs)
 
     def _training_step(self, plain: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:

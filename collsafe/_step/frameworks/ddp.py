@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ..._protocol.messages import Fact
 from ..._torch import internals, tap
-from ..framework import Framework, class_named
+from ..framework import Copy, Framework, class_named
 from ..part import BACKWARD
 
 _KIND = "torch.nn.parallel.distributed:DistributedDataParallel"
@@ -34,6 +34,13 @@ class Ddp(Framework):
     def weights(self) -> Iterator[torch.Tensor]:
         named = self.wrapper.module.named_parameters()
         return (each for name, each in named if name not in self.wrapper.parameters_to_ignore)
+
+    def copies(self) -> Iterator[Copy]:
+        ddp = self.wrapper
+        is_local = any(type(each).__name__ == "PostLocalSGDState" for each in self._hook_states())
+        for name, weight in () if is_local else ddp.module.named_parameters():
+            if name not in ddp.parameters_to_ignore:
+                yield Copy(ddp.process_group, name, weight)
 
     def _hook_states(self) -> list[Any]:
         states = (state for _, state in getattr(self.wrapper, "_comm_hooks", ()))

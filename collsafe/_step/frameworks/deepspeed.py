@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +13,8 @@ import torch
 from ... import _settings
 from ..._protocol.messages import Fact
 from ..._protocol.verdict import UPDATED
-from ..framework import Framework, class_named
+from ..._runtime import frames
+from ..framework import Copy, Framework, Served, class_named
 from ..part import BACKWARD, values_of
 
 TESTED = ("0.18", "0.19", "0.20")
@@ -21,6 +23,9 @@ _ENGINE, _PIPELINE = "deepspeed.runtime.engine:DeepSpeedEngine", "deepspeed.runt
 _MICRO_STEPS, _EXTERNAL, _BATCH = "micro-steps", "external parameters", "pipeline's batch"
 _ZERO = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3")
 _MIXED_PRECISION = ("BF16_Optimizer", "FP16_Optimizer", "FP16_UnfusedOptimizer")
+_PACKAGE = "deepspeed.runtime.zero"
+_names: dict[int, str] = {}
+"""By ZeRO 3's number for a parameter, which may differ between ranks."""
 
 
 def is_engine(target: object) -> bool:
@@ -29,6 +34,32 @@ def is_engine(target: object) -> bool:
 
 def is_pipeline(engine: object) -> bool:
     return isinstance(engine, class_named(_PIPELINE))
+
+
+def _named(parameters: Sequence[Any], frame: FrameType) -> Served:
+    """The hooks that fetch a module's parameters know the whole model."""
+    if any(each.ds_id not in _names for each in parameters):
+        for caller in (each for each in frames.walk(frame) if each.f_code.co_name.startswith("pre_sub_module_")):
+            named = caller.f_locals["self"].module.named_parameters()
+            _names.update({each.ds_id: name for name, each in named if hasattr(each, "ds_id")} | _names)
+    names = [_names.get(each.ds_id, "") for each in parameters]
+    return Served(tuple(sorted(names)) if all(names) else ())
+
+
+def _gathered(frame: FrameType) -> Served:
+    local = frame.f_locals
+    return _named(local["params"] if "params" in local else local["param_list"], frame)
+
+
+def _scattered(frame: FrameType) -> Served:
+    return _named(frame.f_locals["params_in_bucket"], frame)
+
+
+def _reduced(frame: FrameType) -> Served:
+    """ZeRO 1 and 2 lay a bucket out in the order in which its gradients came."""
+    optimizer, dtype = frame.f_locals["self"], frame.f_locals["comm_dtype"]
+    weights = (optimizer.bit16_groups[group][index] for group, index, _ in optimizer.ipg_buckets[dtype].params)
+    return Served(tuple([optimizer.param_names[each] for each in weights]))
 
 
 class DeepSpeed(Framework):
@@ -42,6 +73,12 @@ class DeepSpeed(Framework):
         # Fabric steps these without the engine.
         "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": "step",
         "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": "step",
+    }
+    serves: ClassVar = {
+        f"{_PACKAGE}.partition_parameters:all_gather_coalesced": _gathered,
+        f"{_PACKAGE}.partition_parameters:_all_gather": _gathered,
+        f"{_PACKAGE}.stage3:__reduce_and_partition_ipg_grads": _scattered,
+        f"{_PACKAGE}.stage_1_and_2:reduce_ipg_grads": _reduced,
     }
 
     @property
@@ -65,6 +102,14 @@ class DeepSpeed(Framework):
     def masters(self) -> list[torch.Tensor]:
         groups = getattr(getattr(self.wrapper.optimizer, "optimizer", None), "param_groups", ())
         return [each for group in groups for each in group["params"]]
+
+    def copies(self) -> Iterator[Copy]:
+        engine = self.wrapper
+        for name, weight in engine.module.named_parameters():
+            if not (hasattr(weight, "ds_id") or hasattr(weight, "ds_optim_param")):
+                is_expert = not getattr(weight, "allreduce", True)
+                group = engine.expert_data_parallel_group[weight.group_name] if is_expert else None
+                yield Copy(group or engine.seq_data_parallel_group, name, weight)
 
     def limit(self, after_backward: bool) -> str:
         engine, version = self.wrapper, sys.modules["deepspeed"].__version__

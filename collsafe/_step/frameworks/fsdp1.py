@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import Any
+from types import FrameType
+from typing import Any, ClassVar
 
 import torch
 
 from ..._protocol.messages import Fact
-from ..framework import Framework
+from ..framework import Copy, Framework, Served
 from ..part import BACKWARD
 
 _KIND = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel"
 _STREAMS = ("_pre_unshard_stream", "_unshard_stream", "_post_backward_stream", "_all_reduce_stream")
 _FIRST = "first iteration"
+_RUNTIME = "torch.distributed.fsdp._runtime_utils"
+
+
+def _served(frame: FrameType) -> Served:
+    """A unit knows its parameters' names only from itself. The root has them whole, from its first forward pass."""
+    local = frame.f_locals
+    handle, order = local["handle"], local["state"]._exec_order_data
+    if handle._handle_index is None or not (names := tuple(order.param_to_fqn.get(handle.flat_param, ()))):
+        return Served()
+    module, own = handle._fully_sharded_module, handle.flat_param._fqns[0]
+    return Served(names, module, names[0].removesuffix(own).rstrip(".") or type(module).__name__)
 
 
 class Fsdp1(Framework):
     kind, entries, covers_inner = _KIND, {_KIND: ["forward"]}, True
+    serves: ClassVar = {f"{_RUNTIME}:{name}": _served for name in ("_unshard", "_reduce_grad", "_reduce_grad_no_shard")}
 
     def _units(self) -> list[Any]:
         return [each for each in self.wrapper.modules() if isinstance(each, type(self.wrapper))]
@@ -53,6 +66,17 @@ class Fsdp1(Framework):
             flat = handle.flat_param
             yield f"the flat parameter of {type(self.wrapper.module).__name__}", flat
             yield from zip(flat._fqns, flat._params or (), strict=False)
+
+    def copies(self) -> Iterator[Copy]:
+        paths = {id(module): path for path, module in self.wrapper.named_modules()}
+        for unit in (each for each in self._units() if each._handle):
+            flat, is_sharded = unit._handle.flat_param, unit._handle.uses_sharded_strategy
+            if group := getattr(unit, "_inter_node_pg", None) if is_sharded else unit.process_group:
+                shard = getattr(flat, "_local_shard", flat).detach()
+                for index, (name, part) in enumerate(zip(flat._fqns, flat._shard_param_infos, strict=True)):
+                    values = shard[part.offset_in_shard :][: part.numel_in_shard] if part.in_shard else shard[:0]
+                    weight = flat._params[index] if flat._params else flat
+                    yield Copy(group, f"{paths[id(unit)]}.{name}".lstrip("."), weight, values)
 
     def limit(self, after_backward: bool) -> str:
         states = [each._comm_hook_state for each in self._units()]

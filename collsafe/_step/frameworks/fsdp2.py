@@ -3,22 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from types import FrameType
 from typing import Any, ClassVar
 
 import torch
 
 from ..._protocol.messages import Fact
-from ..framework import Framework, each_in
+from ..framework import Framework, Served, each_in
 from ..part import BACKWARD
 
 _OF_THE_WINDOW = ("_partial_reduce_output", "_partial_reduce_output_layout", "_post_backward_pending")
 """What a parameter group carries from one micro-batch to the next."""
 _STREAMS = ("all_gather_copy_in_stream", "all_gather_stream", "reduce_scatter_stream", "all_reduce_stream")
+_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+
+
+def _served(frame: FrameType) -> Served:
+    """They get their names in the first forward pass."""
+    local = frame.f_locals
+    group = local["self"]
+    parameters = local.get("fsdp_params_with_grad", group.fsdp_params)
+    names = tuple([each._param_fqn for each in parameters])
+    if None in names:
+        return Served()
+    if len(names) < len(group.fsdp_params):
+        return Served(names)
+    return Served(names, group.modules[0], group._module_fqn or type(group.modules[0]).__name__.removeprefix("FSDP"))
 
 
 class Fsdp2(Framework):
     kind = "torch.distributed.fsdp:FSDPModule"
     entries: ClassVar = {"torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState": ["_root_pre_forward"]}
+    serves: ClassVar = {f"{_GROUP}:unshard": _served, f"{_GROUP}:post_backward": _served}
     covers_inner = True
 
     @staticmethod
