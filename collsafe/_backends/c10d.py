@@ -17,9 +17,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._protocol import exceptions
+from .._protocol import exceptions, timing
 from .._protocol.messages import Answer, Broken, State, Verdict
-from .._runtime import ending, patches
+from .._runtime import ending, patches, termination
 from .._runtime.block import Block, Failed, Unwind
 from .._runtime.job import Job
 from .._runtime.link_errors import link_error
@@ -160,6 +160,12 @@ class TorchJob(Job):
             own |= {each.channel.group for each in self.process.open_ops}
         connections.abort_groups(spared - own)
 
+    def before_termination(self) -> None:
+        for team in self._teams():
+            team.end_if_lost()
+        if self.state.verdict is not None:
+            threading.Event().wait(timing.LAST_WORDS)  # The process exits by itself, once it has printed the error.
+
     def check_still_current(self) -> None:
         """References to a destroyed group can outlive it, and then no finalizer tells of its end."""
         if not self.closed and dist.group.WORLD is not self.world():
@@ -179,6 +185,7 @@ class TorchJob(Job):
             causes, broken = self.causes_of(error := _error_in_flight()), link_error(error)
             farewell = Answer(0, self.rank, self.host, State.LEFT, causes=causes, broken=broken)
             retire(self, self._teams(), farewell, may_be_recreated)
+            termination.forget(self.before_termination)
             self.access.close(outlast_guests=not (causes or self.state.verdict))
             self.process.open_ops, self.process.backlog, self._by_key = OpenOps(), Backlog(self.lock), {}
             for thread in self.threads.values():
@@ -241,6 +248,7 @@ def watch(timeout: float, is_strict: bool) -> None:
             if isinstance(team := team_for(None), TorchTeam):
                 team.record.counting, team.job.ambient_timeout, team.job.is_strict = True, timeout, is_strict
                 team.watch_program()
+                termination.defer(team.job.before_termination)
             return result
 
         return init_process_group

@@ -109,18 +109,28 @@ def departed(farewell: Answer, waiting: Collection[Answer]) -> list[Cause]:
     return [behind(cause, {each.rank: each.handling for each in waiting}, {each.rank: each.host for each in waiting})]
 
 
-def _lost(roll: Roll) -> Fatal | None:
+def _missing(roll: Roll) -> tuple[set[int], set[int]]:
+    """Those whose process is gone, and those of which only the connection is known to be."""
     gone = {rank for answer in roll.answers.values() for rank in answer.gone} - roll.answers.keys()
-    cut_off = roll.disconnected - gone - roll.answers.keys()
-    if not gone | cut_off:
+    return gone, set(roll.disconnected) - gone - roll.answers.keys()
+
+
+def _lost(roll: Roll) -> Fatal | None:
+    """Only once a rank needs them."""
+    if not (missing := set.union(*_missing(roll))):
         return None
     waits = Waits(roll.team, roll.answers, 0)
 
     def needs_them(answer: Answer) -> bool:
-        waits_for_them = waits.needs(answer) & (gone | cut_off) or any(map(answer.has_partner, gone | cut_off))
+        waits_for_them = waits.needs(answer) & missing or any(map(answer.has_partner, missing))
         return answer.state is not State.LEFT and bool(answer.path or answer.broken or waits_for_them)
 
-    if not any(map(needs_them, roll.answers.values())):
+    return losses(roll) if any(map(needs_them, roll.answers.values())) else None
+
+
+def losses(roll: Roll) -> Fatal | None:
+    gone, cut_off = _missing(roll)
+    if not gone | cut_off:
         return None
     statuses = dict(each for answer in roll.answers.values() for each in answer.statuses)
     table, hint = _last_calls(roll, gone | cut_off, {statuses.get(rank) for rank in gone | cut_off})
@@ -263,7 +273,9 @@ def _explain(roll: Roll, waits: Waits, waiting: set[int]) -> Cause:
     blocked = [roll.answers[rank] for rank in sorted(waiting) if roll.answers[rank].state is State.BLOCKED]
     first = blocked[0] if blocked else roll.answers[min(waiting)]
     absent = sorted(waits.needs(first) & waiting)
-    alike = [rank for rank in waiting if whereabouts(roll.answers[rank]) == whereabouts(first)]
+    alike = [
+        rank for rank in waiting - {*absent} | {first.rank} if whereabouts(roll.answers[rank]) == whereabouts(first)
+    ]
     verb = "is" if len(alike) == 1 else "are"
     never = "never issued" if blocked else "never reached"
     message = f"{name_ranks(alike)} {verb} {whereabouts(first)}, which {name_ranks(absent)} {never}"

@@ -38,7 +38,7 @@ class Tally:
     def standing(self, total: int) -> Standing:
         votes = total % self.objection
         if total < 0 or votes > self._size:
-            raise MalformedRecord(f"a vote counter of {total} is impossible with {self._size} ranks")
+            raise MalformedRecord(f"a count of {total} is impossible with {self._size} ranks")
         if total & self.objection:
             return Standing.SHUT
         if votes < self._size:

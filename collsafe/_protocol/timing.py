@@ -82,9 +82,11 @@ ABORT_WAIT = 2.0
 COMPARISON_WAIT = 10.0
 """Under ``collsafe run``: how long a rank that is leaving waits for its last operations to be compared."""
 LATE_JOIN = 1.0
-"""How long a rank that is exiting still tries to join its team, so that it can say farewell."""
+"""How long a rank waits for its team to form: at the start of ``collsafe run``, and to say farewell."""
 LINGER = 3.0
 """How long a rank waits at exit, after a failure, so that the others can report."""
+LAST_WORDS = 5.0
+"""How long SIGTERM is put off after a failure, so that the error gets printed."""
 RECENT_FAILURE = 60.0
 HOST_WAIT = 2.0
 FAREWELL_WAIT = 5.5
@@ -109,7 +111,7 @@ MPI_SETTLED = 2.0
 ORDER = (
     (TICK, LONGEST_GAP, "or time that a monitor has seen pass would not count"),
     (TICK, ANSWER_WAIT, "or a monitor that is merely between two looks would pass for silent"),
-    (HELD_AFTER, FIRST_CALL, "so that the first roll call knows of a wait for a device"),
+    (HELD_AFTER, FIRST_CALL, "so that the first call knows of a wait for a device"),
     (PROOF_MARGIN, COVERED, "or a call that serves for a wait could prove nothing about it"),
     (COVERED, FIRST_CALL, "so that ranks which began to wait together share one call"),
     (ANSWER_WAIT, CALL_INTERVAL, "so that calls do not overlap"),
@@ -122,6 +124,6 @@ ORDER = (
     (LINGER + HOST_WAIT, FAREWELL_WAIT, "since a farewell may hold both"),
     (FAREWELL_WAIT, LAST_STEP_WAIT, "or a process that is ended would not finish its farewell"),
     (RENEW_LEASE, LEASE, "or a rank that lives would lose its store"),
-    (MPI_VOTE_SETTLED, MPI_FIRST_CALL, "so that the first roll call can prove a deadlock"),
+    (MPI_VOTE_SETTLED, MPI_FIRST_CALL, "so that the first call can prove a deadlock"),
     (MPI_SETTLED, GRACE, "so that a rank which nothing can release consents to the abort in time"),
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable, Collection
 from typing import Protocol
@@ -14,6 +15,7 @@ from .._protocol.machine import Health, JobState, StateMachine
 from .._protocol.messages import Cause, Verdict
 from . import ending
 from .block import Unwind
+from .link_errors import link_error
 from .system import System
 from .thread_state import ThreadState
 
@@ -65,7 +67,9 @@ class Job:
             return thread.unwind(place)
         if thread.ident == threading.get_ident():
             thread.told.set()
-        return exceptions.build(self.state.verdict, exits=False)
+        error = exceptions.build(self.state.verdict, exits=False)
+        error.__suppress_context__ = link_error(sys.exc_info()[1]) is not None  # The abort's, which would come first.
+        return error
 
     def end(self, verdict: Verdict, before_release: Callable[[], None] = lambda: None) -> None:
         """The last resort, when the ranks cannot all meet. From any thread."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._protocol import diagnosis, timeouts, timing
-from .._protocol.messages import Answer, State, Verdict
+from .._protocol.messages import Answer, Fatal, State, Verdict
 from .._protocol.text import duration, name_block, printable
 from .._protocol.timeouts import Look, Wait
 from .._settings import log
@@ -21,6 +21,7 @@ from .system import AwakeClock
 from .thread_state import ThreadState
 
 _MAX_LOGGED_FAULTS = 8
+Judge = Callable[[diagnosis.Roll], Fatal | None]
 
 
 class Stopped(Exception):
@@ -100,13 +101,13 @@ class Monitor:
     def start(self) -> None:
         self.thread = self.job.system.start("monitor", self._run)
 
-    def inquire(self, reason: str, seconds: float, ask: Callable[[], None]) -> Verdict | None:
-        """From a watchdog's thread: ``ask`` has a roll call made now, whatever this rank is doing."""
-        reply: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
-        self._inquiries.put(lambda roll: reply.put(diagnosis.missed_beat(roll, reason).verdict))
+    def inquire(self, judge: Judge, seconds: float, ask: Callable[[], None]) -> Verdict | None:
+        """From another thread: ``ask`` has a roll call made now, whatever this rank is doing."""
+        reply: queue.SimpleQueue[Fatal | None] = queue.SimpleQueue()
+        self._inquiries.put(lambda roll: reply.put(judge(roll)))
         ask()
         try:
-            return reply.get(timeout=seconds)
+            return found.verdict if (found := reply.get(timeout=seconds)) else None
         except queue.Empty:
             return None
 

@@ -17,6 +17,7 @@ class Patch(str, enum.Enum):
     CAPTURES = "A device graph's capture_begin and capture_end"
     INITIALISATION = "init_process_group and destroy_process_group"
     EXCEPTHOOK = "sys.excepthook"
+    TERMINATION = "The handler of SIGTERM, where the program has none"
     EXIT = "sys.exit, and mpi4py's abort status"
     UPDATES = "Global hooks on an optimizer's step, and the update of a DeepSpeed engine or a ZeRO optimizer"
     BACKWARD = "Autograd's entry point"

@@ -35,7 +35,7 @@ from .._protocol.tally import Standing, Tally
 from .._protocol.text import first_line
 from .._protocol.timeouts import Look, RollCalls
 from .._runtime import ending, frames
-from .._runtime.monitor import Monitor, Stopped, warn
+from .._runtime.monitor import Judge, Monitor, Stopped, warn
 from .._runtime.team import Agreement
 from . import handshake, rollcall
 from .access import StoreAccess
@@ -84,9 +84,9 @@ class StoreMonitor(Monitor):
         self._trouble = self._trouble or error
         self.waker.wake()
 
-    def explain_stall(self, reason: str) -> Verdict | None:
+    def ask_all(self, judge: Judge) -> Verdict | None:
         seconds = timing.INQUIRY_WAIT + self._roll_calls.answer_wait
-        return None if self.keys is None else self.inquire(reason, seconds, self.waker.wake)
+        return None if self.keys is None else self.inquire(judge, seconds, self.waker.wake)
 
     def end_job(self, verdict: Verdict) -> None:
         """Returns once it has ended on this rank."""

@@ -65,7 +65,7 @@ class Call:
             else:
                 answers = bundles.expand(tree.bundle([(node, data)], Answer))
             if not all(isinstance(answer, Answer) for answer in answers.values()):
-                raise wire.MalformedRecord("expected answers to a roll call")
+                raise wire.MalformedRecord("expected the answers of ranks")
             self.earlier |= answers
             if all(answer.call >= self.index or answer.state is State.LEFT for answer in answers.values()):
                 self.answers |= answers

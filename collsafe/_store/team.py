@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from .. import _trace
-from .._protocol import exceptions, timing
+from .._protocol import diagnosis, exceptions, timing
 from .._protocol.comparisons import Comparisons
 from .._protocol.machine import Phase, Round
 from .._protocol.messages import Alarm, Answer, Broken, Fact, FailureReport, Print, RecoveryAck, Verdict
@@ -275,21 +275,35 @@ class StoreTeam(Agreement):
         if self.job.is_strict:
             with contextlib.suppress(JobEnded):
                 self._voter.keys()
+        self._pause(
+            lambda: self.monitor.keys is None, timing.LATE_JOIN
+        )  # Or a first mismatch would find nobody to ask.
 
     def compare_before_leaving(self) -> None:
         """Returns once this rank's operations have been compared with what the peers have issued so far."""
-        job, thread, monitor = self.job, self.thread, self.monitor
-        deadline, monitor.is_leaving = job.system.now() + timing.COMPARISON_WAIT, True
+        self.monitor.is_leaving = True
         self.wake()
-        # Not parked: it waits for no peer to come anywhere, so this must not pass for a part of a deadlock.
-        while monitor.is_comparing and not job.state.ended and job.system.now() < deadline:
-            thread.waker.wait(timing.POLL)
-        monitor.is_leaving = False
+        self._pause(lambda: self.monitor.is_comparing, timing.COMPARISON_WAIT)
+        self.monitor.is_leaving = False
+
+    def _pause(self, is_needed: Callable[[], bool], seconds: float) -> None:
+        """Not parked: it needs no peer to come anywhere, so this must not pass for a part of a deadlock."""
+        deadline = self.job.system.now() + seconds
+        while is_needed() and not self.job.state.ended and self.job.system.now() < deadline:
+            self.thread.waker.wait(timing.POLL)
+
+    def end_if_lost(self) -> None:
+        """From another thread, when SIGTERM has come: a rank's death is the likely reason, and has yet to be told."""
+        is_due = not self.job.state.ended and self.monitor.lookout.gone()
+        if is_due and (verdict := self.monitor.ask_all(diagnosis.losses)) is not None:
+            self.monitor.end_job(verdict)
 
     # For a watchdog
 
     def explain_stall(self, reason: str) -> Verdict | None:
-        return self.job.state.verdict if self.job.state.ended else self.monitor.explain_stall(reason)
+        if self.job.state.ended:
+            return self.job.state.verdict
+        return self.monitor.ask_all(lambda roll: diagnosis.missed_beat(roll, reason))
 
     def end(self, verdict: Verdict, ident: int) -> bool:
         with self.job.lock:

@@ -195,7 +195,9 @@ class MpiMonitor(Monitor):
 
     def explain_stall(self, control: ControlComm, reason: str) -> Verdict | None:
         return self.inquire(
-            reason, 2 * timing.MPI_ANSWER_WAIT, lambda: self._request(lambda: self._call(control, None))
+            lambda roll: diagnosis.missed_beat(roll, reason),
+            2 * timing.MPI_ANSWER_WAIT,
+            lambda: self._request(lambda: self._call(control, None)),
         )
 
     # The end

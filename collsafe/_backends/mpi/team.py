@@ -108,7 +108,7 @@ class MpiTeam(Agreement):
         job, refusal = self.job, self.control.refusal
         assert refusal is not None
         if refusal.deserted:
-            job.wait(lambda: False, MpiWait(Awaits.DESERTERS, self.control, "a vote"))
+            job.wait(lambda: False, MpiWait(Awaits.DESERTERS, self.control, "a call on a guarded communicator"))
         job.refused_at = max(job.refused_at, refusal.height)
 
     def _passes(self, block: Block) -> bool:
@@ -176,7 +176,7 @@ class MpiTeam(Agreement):
         if control.pending is not None:
             self.job.wait(control.pending.Test, MpiWait(Awaits.VOTE, control))
             if control.passed():
-                raise RuntimeError("an exception cut short a vote that then passed")
+                raise RuntimeError("an exception came just as the other ranks went on")
 
     def _catch_up(self, block: Block) -> FailureReport:
         job, thread, top = self.job, self.thread, self.job.stack[-1]

@@ -22,9 +22,11 @@ def _served(frame: FrameType) -> Served:
     """A unit knows its parameters' names only from itself. The root has them whole, from its first forward pass."""
     local = frame.f_locals
     handle, order = local["handle"], local["state"]._exec_order_data
-    if handle._handle_index is None or not (names := tuple(order.param_to_fqn.get(handle.flat_param, ()))):
+    flat = handle.flat_param
+    names = tuple([name for each in flat._params or [flat] for name in order.param_to_fqn.get(each, ())])
+    if handle._handle_index is None or not names:
         return Served()
-    module, own = handle._fully_sharded_module, handle.flat_param._fqns[0]
+    module, own = handle._fully_sharded_module, flat._fqns[0]
     return Served(names, module, names[0].removesuffix(own).rstrip(".") or type(module).__name__)
 
 

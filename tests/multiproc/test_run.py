@@ -1,0 +1,79 @@
+"""``collsafe run`` finds what a block finds."""
+
+import pytest
+
+from .support import noise, run_bare, torchrun, write_script
+
+SCRIPT = """
+    import sys, time, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    rank, mode = dist.get_rank(), sys.argv[1]
+    dist.barrier()
+    if mode in ("at_exit", "goes_on"):
+        dist.broadcast(torch.ones(4 + 4 * rank), 0)
+    while mode == "goes_on":
+        dist.barrier()
+        time.sleep(0.01)
+    if mode == "ragged":
+        dist.all_reduce(torch.ones(4 + 400 * rank))
+        dist.barrier()
+    if mode == "legal":
+        alone = [dist.new_group([each]) for each in range(2)]
+        for step in range(30):
+            dist.all_reduce(torch.ones(1 + rank), group=alone[rank])
+            sizes = [1 + rank + each for each in range(2)]
+            dist.all_to_all_single(torch.empty(sum(sizes)), torch.ones(sum(sizes)), sizes, sizes)
+            (dist.send, dist.recv)[rank](torch.ones(step + 1), 1 - rank)
+            time.sleep(0.05)
+    print("finished")
+"""
+
+
+def command(directory, mode, *flags):
+    return "-m", "collsafe", "run", *flags, write_script(directory, SCRIPT), mode
+
+
+@pytest.mark.parametrize("mode", ["at_exit", "goes_on"])
+def test_a_mismatch_that_does_not_hang_fails_the_job(mode, tmp_path):
+    for result in run_bare(*command(tmp_path, mode)):
+        assert result.returncode == 1
+        headline = next(line for line in result.stderr.splitlines() if "errors.DivergenceError" in line)
+        assert "broadcast(float32[4], root=0)" in headline and "broadcast(float32[8], root=0)" in headline
+
+
+@pytest.mark.parametrize(("flags", "variables"), [(["--strict"], {}), ([], {"COLLSAFE_STRICT": "yes"})])
+def test_strict_mode_gives_both_calls(flags, variables, tmp_path):
+    for result in run_bare(*command(tmp_path, "ragged", *flags), **variables):
+        assert result.returncode == 1 and "pair closure" not in result.stderr, result.stderr
+        headline = next(line for line in result.stderr.splitlines() if "errors.DivergenceError" in line)
+        assert "all_reduce(float32[4]) at train.py:12" in headline and "all_reduce(float32[404])" in headline
+
+
+def test_when_gloo_aborts_a_rank_the_survivor_shows_the_calls_and_suggests_strict_mode(tmp_path):
+    result = torchrun(*command(tmp_path, "ragged"))
+    assert result.returncode and "EnforceNotMet" in result.stderr
+    assert "all_reduce(float32[404])" in result.stderr and "collsafe run --strict" in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--strict"]])
+def test_legal_differences_stay_legal(flags, tmp_path):
+    for result in run_bare(*command(tmp_path, "legal", *flags)):
+        assert (result.returncode, noise(result.stdout), noise(result.stderr)) == (0, ["finished"], [])
+
+
+def test_sigterm_still_ends_a_healthy_rank_inside_a_collective_and_a_forked_child(tmp_path):
+    script = """
+    import multiprocessing, os, threading, time, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])).start()
+    child.terminate()
+    child.join()
+    print(child.exitcode, flush=True)
+    dist.barrier()
+    if dist.get_rank():
+        threading.Timer(0.2, os.kill, [os.getpid(), 15]).start()
+        dist.recv(torch.ones(1), 0)
+    time.sleep(2)  # Once this rank has exited, the other would raise.
+    """
+    results = run_bare("-m", "collsafe", "run", write_script(tmp_path, script))
+    assert [noise(each.stdout) for each in results] == [["-15"]] * 2 and results[1].returncode == -15, results
