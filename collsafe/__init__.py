@@ -9,6 +9,7 @@ from .finite import check_finite
 from .integrations import guard
 from .loops import any_rank, reduce_metrics, together
 from .replicas import check_replicas
+from .retries import attempts
 from .watchdog import Watchdog
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "agree_raise",
     "agreed",
     "any_rank",
+    "attempts",
     "check_finite",
     "check_replicas",
     "guard",

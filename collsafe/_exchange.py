@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from . import _settings, _targets, _trace
 from ._protocol import exceptions
-from ._protocol.sums import Key, Sum, Sums
+from ._protocol.sums import Key, Sum, Sums, Weighted
 from ._runtime import frames
 from ._runtime.block import Block, TrainingState
 from ._runtime.interrupt import calls_users_code
@@ -22,7 +22,7 @@ def team_of(target: object) -> Team:
 
 @calls_users_code
 def add_up(
-    team: Team, name: str, values: Callable[[], Mapping[Key, float]], timeout: float | None = None
+    team: Team, name: str, values: Callable[[], Mapping[Key, float | Weighted]], timeout: float | None = None
 ) -> dict[Key, Sum]:
     """The sums of what ``values`` returns on each rank. If it raises on any, this raises on all."""
     block = Block(name, timeout or _settings.latest.timeout, False, TrainingState(), frames.site(sys._getframe(1)))

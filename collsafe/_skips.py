@@ -27,12 +27,13 @@ _recent: weakref.WeakKeyDictionary[Any, dict[str, deque[_Skipped] | None]] = wea
 
 
 class Skips:
-    def __init__(self, skip: Kinds, max_skips: int) -> None:
+    def __init__(self, skip: Kinds, max_skips: int, option: str = "skip") -> None:
         self.kinds = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
         for kind in self.kinds:
             if not (isinstance(kind, type) and issubclass(kind, Exception)):
                 raise TypeError(
-                    f"skip takes subclasses of Exception, not {kind!r}. For example: skip=(torch.OutOfMemoryError,)"
+                    f"{option} takes subclasses of Exception, not {kind!r}. "
+                    f"For example: {option}=(torch.OutOfMemoryError,)"
                 )
         if isinstance(max_skips, bool) or not isinstance(max_skips, int | float) or not max_skips >= 0:
             raise ValueError(f"max_skips must be a number from 0, not {max_skips!r}. For no limit, use math.inf.")
@@ -42,6 +43,10 @@ class Skips:
     def covers(self, names: Iterable[str]) -> bool:
         return RankError in self.kinds or not self._names.isdisjoint(names)
 
+    def applies(self, verdict: Verdict, error: RankError) -> bool:
+        is_covered = all(self.covers(cause.lineage + cause.wrapped) for cause in verdict.causes)
+        return is_covered and error.recoverable and not error.updated
+
     def passed(self, owner: object, block: Block, logs: bool) -> None:
         if self.kinds and owner in _in_a_row:
             del _in_a_row[owner][block.name, self._names]
@@ -50,8 +55,7 @@ class Skips:
 
     def skips(self, owner: object, block: Block, verdict: Verdict, error: RankError, note: str | None) -> bool:
         """``note`` ends the log line. None on all ranks but the one that logs."""
-        is_covered = all(self.covers(cause.lineage + cause.wrapped) for cause in verdict.causes)
-        if not error.recoverable or error.updated or not is_covered:
+        if not self.applies(verdict, error):
             return False
         counts = _in_a_row.setdefault(owner, Counter())
         counts[block.name, self._names] += 1

@@ -315,7 +315,8 @@ class agreed(_BlockStatement[Step]):
         super().__init__(target, name, timeout, strict)
         self._skips = _NO_SKIPS if skip == () and max_skips == 10 else Skips(skip, max_skips)
         self._ignore = () if type(ignore) is tuple and not ignore else ignored.checked(ignore)
-        # For the integrations:
+        # For retries and the integrations:
+        self._recovers = bool(self._skips.kinds)
         self._drops_window = False
         self._is_a_step = True
         """Otherwise it spans many. It then holds the votes, and puts back nothing but its target."""
@@ -336,9 +337,7 @@ class agreed(_BlockStatement[Step]):
 
     def _begin(self, team: Team, block: Block, parts: list[Part]) -> None:
         block.frees_frames, block.is_expected = True, self._skips.covers
-        state = block.state = StepState(
-            parts, team, block.timeout, self._ignore, self._drops_window, bool(self._skips.kinds)
-        )
+        state = block.state = StepState(parts, team, block.timeout, self._ignore, self._drops_window, self._recovers)
         state.inspect, loop = self._inspect, None
         self._owner = (self._target[0] if isinstance(self._target, list | tuple) else self._target) if parts else team
         if self._is_a_step:
@@ -358,14 +357,17 @@ class agreed(_BlockStatement[Step]):
         for part in block.state.parts:
             part.end(not failed)
 
+    @staticmethod
+    def _take(value: Step, failed: Failed, error: RankError) -> None:
+        value.error, value.gradients_dropped = error, error.recoverable and BACKWARD in failed.verdict.facts
+
     def _absorbs(self, team: Team, block: Block, value: Step, failed: Failed | None, error: object) -> bool:
         logs = team.rank == team.ranks[0]
         if failed is None:
             self._skips.passed(self._owner, block, logs)
         if failed is None or not isinstance(error, RankError):
             return False
-        value.error = error
-        value.gradients_dropped = error.recoverable and BACKWARD in failed.verdict.facts
+        self._take(value, failed, error)
         kept = sorted(values_of(failed.verdict.facts, KEPT))[:4]
         note = f" (but kept its update of {' and '.join(kept)}, which no other rank shares)" if kept else ""
         value.skipped = self._skips.skips(self._owner, block, failed.verdict, error, note if logs else None)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import cmath
+import contextlib
 import dataclasses
 import decimal
 import numbers
 import socket
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ from ._protocol.text import clip, printable
 from .errors import Failure, NonFiniteError
 
 _MAX_LISTED = 3
+_thread = threading.local()
 
 
 class Flaw(NamedTuple):
@@ -45,8 +48,22 @@ def check_finite(*values: object, **named: object) -> None:
                 f"check_finite takes tensors, numbers and nests of them, but {name} is a {type(value).__name__}. "
                 "For a model, write check_finite(model.state_dict())."
             )
-    if found := flaws(given):
+    if is_checked() and (found := flaws(given)):
         raise error_for(summarise(found))
+
+
+def is_checked() -> bool:
+    return not getattr(_thread, "is_unchecked", False)
+
+
+@contextlib.contextmanager
+def unchecked() -> Iterator[None]:
+    """Around a piece of a batch whose NaN adds nothing."""
+    before, _thread.is_unchecked = not is_checked(), True
+    try:
+        yield
+    finally:
+        _thread.is_unchecked = before
 
 
 def summarise(found: list[Flaw]) -> str:

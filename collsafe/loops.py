@@ -5,15 +5,16 @@ from __future__ import annotations
 import decimal
 import functools
 import itertools
+import math
 import numbers
 import reprlib
 import signal
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
-from . import _signals
+from . import _pieces, _signals
 from ._exchange import add_up, team_of
-from ._protocol.sums import MAX_KEYS, Key, Sum
+from ._protocol.sums import MAX_KEYS, Key, Sum, Weighted
 from ._runtime.interrupt import calls_users_code
 from ._runtime.team import Team
 from ._settings import log
@@ -21,7 +22,7 @@ from ._step.accelerate_loader import LoaderState
 
 _T = TypeVar("_T")
 _K = TypeVar("_K", bound=Key)
-_RAN_OUT, _LAST, _LEFT = "ran out", "last", "left"
+_RAN_OUT, _LAST, _LEFT, _NO_ITEM = "ran out", "last", "left", "no item"
 _MAX_KEY = 200
 
 
@@ -30,16 +31,28 @@ def any_rank(flag: object, target: object = None) -> bool:
     return bool(add_up(team_of(target), "any_rank()", lambda: {"flag": 1.0} if flag else {}))
 
 
-def reduce_metrics(metrics: Mapping[_K, Any], target: object = None) -> dict[_K, float]:
+def reduce_metrics(metrics: Mapping[_K, Any], target: object = None, *, weight: Any = 1) -> dict[_K, float]:
     """The mean of each metric over the ranks that have it, the same on every rank. Every rank must call it.
 
-    Keys may differ between ranks. A value is a real number, a tensor or array of one element, or None for no value.
     One rank's NaN makes that mean NaN. A bad value on any rank raises on all.
+
+    Args:
+        metrics: Keys may differ between ranks. A value is a real number, a tensor or array of one element, or None
+            for no value.
+        target: The ranks that take part, as for ``agree_raise``.
+        weight: How much this rank's values count, such as its number of examples. With 0 they are left out.
     """
-    sums: dict[Any, Sum] = add_up(team_of(target), "reduce_metrics()", lambda: _scalars(metrics))
+
+    def weighted() -> dict[Key, Weighted]:
+        scalars = _scalars(metrics)
+        if not 0 <= (factor := _scalar("weight", weight)) < math.inf:
+            raise ValueError(f"weight must be a number from 0, such as a count of examples, not {factor}.")
+        return {key: Weighted(value, factor) for key, value in scalars.items() if factor}
+
+    sums: dict[Any, Sum] = add_up(team_of(target), "reduce_metrics()", weighted)
     if len(sums) > MAX_KEYS:
         raise ValueError(f"The ranks have over {MAX_KEYS} different metrics between them. Split the call.")
-    return {key: each.total / each.ranks for key, each in sums.items()}
+    return {key: each.total / each.weight for key, each in sums.items()}
 
 
 def _scalars(metrics: object) -> dict[Key, float]:
@@ -80,22 +93,38 @@ class together(Generic[_T]):
         target: The ranks that take part, as for ``agree_raise``.
         stop_on: Signals. When any rank gets one, the loop ends on all ranks before the same item. The earlier
             handlers are not called for it, and are put back when the loop ends.
+        pad: Go on until the last rank has run out. A rank that has gets its last item again. It may be a function,
+            which makes an item for a rank that never had one.
 
     Attributes:
+        padding: Whether the current item is such a repeat.
+        weight: 0 for padding, and otherwise the number of ranks over the number that have data. Multiply the loss by
+            it, so that the mean over the ranks is that of the real items.
         signal: The signal that ended the last loop, the same on every rank, or None.
     """
 
-    def __init__(self, iterable: Iterable[_T], target: object = None, *, stop_on: int | Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        iterable: Iterable[_T],
+        target: object = None,
+        *,
+        stop_on: int | Iterable[int] = (),
+        pad: bool | Callable[[], _T] = False,
+    ) -> None:
+        if not (isinstance(pad, bool) or callable(pad)):
+            raise TypeError(f"pad is True, False or a function that makes an item, not a {type(pad).__name__}.")
         if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
             raise TypeError(
                 f"together takes an iterable first, not {type(iterable).__name__}: together(loader, target)"
             )
         self._iterable, self._target = iterable, target
         self._stop_on = _signals.checked(stop_on)
+        self._pad = pad
         self.signal: signal.Signals | None = None
+        self.padding, self.weight = False, 1.0
 
     def __len__(self) -> int:
-        """That of this rank's iterable, for progress bars. The loop is shorter if another rank has less."""
+        """That of this rank's iterable, for progress bars. The loop may be shorter, or with ``pad`` longer."""
         return len(self._iterable)  # type: ignore[arg-type]
 
     def __bool__(self) -> bool:
@@ -105,6 +134,7 @@ class together(Generic[_T]):
         team, held, loader = team_of(self._target), _signals.HeldSignals(), LoaderState(self._iterable)
         start = functools.cache(lambda: iter(self._iterable))
         fetched: list[_T] = []
+        spare: list[_T] = []
 
         def signals() -> dict[Key, float]:
             held.hold(self._stop_on)
@@ -113,8 +143,22 @@ class together(Generic[_T]):
         @calls_users_code
         def fetch() -> dict[Key, float]:
             with held.fetching():
-                fetched.extend(itertools.islice(start(), 1))
-            return ({_LAST: 1.0} if loader.at_last_batch else {}) if fetched else {_RAN_OUT: 1.0}
+                fetched.extend(() if self.padding else itertools.islice(start(), 1))
+            self.padding = bool(self._pad) and not fetched
+            if fetched:
+                spare[:] = map(_pieces.copy_of, fetched if self._pad else ())
+                return {_LAST: 1.0} if loader.at_last_batch else {}
+            if callable(self._pad) and not spare:
+                spare.append(self._pad())
+            return {_RAN_OUT: 1.0} if spare or not self._pad else {_RAN_OUT: 1.0, _NO_ITEM: 1.0}
+
+        def need_an_item() -> dict[Key, float]:
+            if not spare:
+                raise ValueError(
+                    "This rank has no data at all, and so no item to repeat. Give together a function that makes "
+                    "one: pad=lambda: ..."
+                )
+            return {}
 
         def is_signalled(name: str) -> bool:
             found = add_up(team, name, signals) if self._stop_on else {}
@@ -123,7 +167,7 @@ class together(Generic[_T]):
                 held.received.clear()
             return bool(found)
 
-        self.signal = None
+        self.signal, self.padding, size = None, False, len(team.ranks)
         try:
             # The number is in the name, so that a rank which broke out cannot meet the others in its next loop.
             for count in itertools.count():
@@ -131,14 +175,18 @@ class together(Generic[_T]):
                 if is_signalled(f"together(), before item {count}"):
                     return
                 found = add_up(team, f"together(), item {count}", fetch)
-                if _RAN_OUT in found:
+                with_data = size - (found[_RAN_OUT].ranks if _RAN_OUT in found else 0)
+                if with_data < (1 if self._pad else size):
                     self._report(team, count, found[_RAN_OUT], bool(fetched))
                     is_signalled("together(), at the end")
                     return
-                if _LAST in found:
-                    loader.at_last_batch = True
-                yield fetched.pop()
+                if _NO_ITEM in found:
+                    add_up(team, "together(), padding", need_an_item)
+                loader.at_last_batch = _LAST in found and (not self._pad or found[_LAST].ranks == with_data)
+                self.weight = 0.0 if self.padding else size / with_data
+                yield _pieces.copy_of(spare[0]) if self.padding else fetched.pop()
         finally:
+            self.padding, self.weight = False, 1.0
             loader.finish()
             held.release()
 

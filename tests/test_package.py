@@ -26,7 +26,8 @@ LAYERS = [
     {"_backends"},
     {"_step"},
     {"_targets"},
-    {"blocks", "watchdog", "finite", "loops", "replicas", "_exchange", "_signals", "_skips"},
+    {"blocks", "watchdog", "finite", "loops", "replicas", "retries"}
+    | {"_tries", "_pieces", "_exchange", "_signals", "_skips"},
     {"integrations"},
     {"testing"},
     {"__init__"},
@@ -134,6 +135,7 @@ def test_the_demo_runs_when_installed_elsewhere(source, tmp_path, monkeypatch):
     assert "rank 0 hung at demo.py:" in without
     assert guarded.count("caught torch.OutOfMemoryError") == 2
     assert "The group still works" in guarded
+    assert guarded.count(", in 2 pieces") == 1 and "The weights differ from those of a run with no OOM" in guarded
 
 
 @pytest.mark.parametrize("in_ci", [False, True])

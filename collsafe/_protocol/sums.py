@@ -17,6 +17,12 @@ class Sum(NamedTuple):
     """How many gave a value."""
     first: int
     """The lowest of them."""
+    weight: float
+
+
+class Weighted(NamedTuple):
+    value: float
+    weight: float
 
 
 @dataclass(frozen=True)
@@ -24,8 +30,9 @@ class Sums:
     entries: tuple[tuple[Key, Sum], ...] = ()
 
     @classmethod
-    def of(cls, rank: int, values: Mapping[Key, float]) -> Sums:
-        return cls(tuple((key, Sum(value, 1, rank)) for key, value in values.items()))
+    def of(cls, rank: int, values: Mapping[Key, float | Weighted]) -> Sums:
+        pairs = ((key, *(each if isinstance(each, Weighted) else (each, 1.0))) for key, each in values.items())
+        return cls(tuple((key, Sum(value * weight, 1, rank, weight)) for key, value, weight in pairs))
 
 
 def merge(parts: Iterable[Sums]) -> Sums:
@@ -33,8 +40,9 @@ def merge(parts: Iterable[Sums]) -> Sums:
     merged: dict[Key, Sum] = {}
     for part in parts:
         for key, own in part.entries:
-            old = merged.get(key)
-            merged[key] = (
-                own if old is None else Sum(old.total + own.total, old.ranks + own.ranks, min(old.first, own.first))
-            )
+            if (old := merged.get(key)) is not None:
+                own = Sum(
+                    old.total + own.total, old.ranks + own.ranks, min(old.first, own.first), old.weight + own.weight
+                )
+            merged[key] = own
     return Sums(tuple(merged.items())[: MAX_KEYS + 1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import re
 import sys
@@ -22,8 +23,8 @@ _LIBRARIES = sys.stdlib_module_names | {
 }
 _LIBRARY_ROOTS = (os.path.dirname(os.__file__), "<frozen ")
 _OWN_ROOT = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_DEMO = os.path.join(_OWN_ROOT, "cli", "demo.py")
-"""Its training loop plays the part of a user's."""
+_ACTORS = (os.path.join(_OWN_ROOT, "cli", "demo.py"), os.path.join(_OWN_ROOT, "cli", "selftest", "checks.py"))
+"""Their code plays the part of a user's."""
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle")
 _MAX_STACK = 6000
 _is_users: dict[str, bool] = {}
@@ -49,6 +50,13 @@ def is_native(thread: threading.Thread) -> bool:
     return type(thread).__name__ == "_DummyThread"
 
 
+def variables(frame: FrameType) -> dict[str, object]:
+    found = dict(names := frame.f_locals)
+    if type(names) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        names.clear()  # Before Python 3.13 it is a copy, which would keep the values alive as long as the frame.
+    return found
+
+
 def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
@@ -60,7 +68,7 @@ def is_users(frame: FrameType) -> bool:
         package = module_of(frame).partition(".")[0]
         # A user's own module may be called "trace" or "profile", so the standard library is also told by its path.
         standard = package in sys.stdlib_module_names
-        known = filename == _DEMO or not (filename.startswith(_LIBRARY_ROOTS) if standard else package in _LIBRARIES)
+        known = filename in _ACTORS or not (filename.startswith(_LIBRARY_ROOTS) if standard else package in _LIBRARIES)
         _is_users[filename] = known
     return known
 
@@ -72,7 +80,7 @@ def disown(frame: FrameType | None) -> None:
 
 def is_users_file(filename: str) -> bool:
     """The same for a stack of another process, of which only the paths are known."""
-    if filename == _DEMO:
+    if filename in _ACTORS:
         return True
     installed = re.search(r"(?:site|dist)-packages/(\w+)", filename)
     if installed:

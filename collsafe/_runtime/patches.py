@@ -23,6 +23,7 @@ class Patch(str, enum.Enum):
     BACKWARD = "Autograd's entry point"
     SCALER = "GradScaler's scale, unscale_ and step"
     WRAPPERS = "The methods that run DDP, FSDP, DeepSpeed engines and pipeline schedules"
+    ACCUMULATE = "Accelerator.accumulate"
     CONSTRUCTORS = "The constructors of modules, optimizers and schedulers"
     GUARD = "Methods of the objects that guard was given"
 

@@ -57,6 +57,19 @@ def _statements(filename: str, line: int) -> tuple[Statement, ...]:
     )
 
 
+def looped_over(filename: str, line: int) -> set[str]:
+    """The variables that the ``with`` statement at that line loops over, and that the loop around it does not set."""
+    node, loop = _parse(filename), None
+    while (inner := next((each for each in ast.iter_child_nodes(node) if _holds(each, line)), None)) is not None:
+        node, loop = inner, inner if isinstance(inner, ast.For) else loop
+    if loop is None or not isinstance(node, ast.With):
+        return set()
+    heads = [each.iter for each in _within(node, _FUNCTIONS) if isinstance(each, ast.For)]
+    heads += [each.args[0] for each in heads if isinstance(each, ast.Call) and "enumerate" in _words(each.func)]
+    stored = {each.id for each in ast.walk(loop) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+    return {each.id for each in heads if isinstance(each, ast.Name)} - stored
+
+
 def _holds(node: ast.AST, line: int) -> bool:
     return isinstance(node, ast.stmt | ast.ExceptHandler) and node.lineno <= line <= (node.end_lineno or 0)
 

@@ -14,6 +14,7 @@ from .._protocol import exceptions, report
 from .._protocol.machine import Health, Round, StateMachine
 from .._protocol.messages import Broken, Fact, FailureReport, Print, RecoveryAck, Verdict
 from .._settings import log
+from ..errors import DivergenceError
 from .block import Block, Failed, Unwind
 from .job import Job
 
@@ -134,8 +135,8 @@ class Agreement:
 
     def _report(self, block: Block, problem: str = "") -> FailureReport:
         facts = tuple(block.state.facts())  # First, since a Ctrl-C that comes meanwhile must not lose the causes.
-        inner = exceptions.verdict_of(self.thread.original)  # As that of ``check_replicas``, which ends no job.
-        problem = problem or (inner.problem if inner else "")
+        if isinstance(own := self.thread.original, DivergenceError) and (inner := exceptions.verdict_of(own)):
+            problem = problem or inner.problem  # That of ``check_replicas``, which ends no job by itself.
         return FailureReport(self.rank, self.thread.causes, self.thread.whereabouts, problem, facts)
 
     def _round(self, block: Block, round_: Round, own: FailureReport | RecoveryAck) -> Verdict:

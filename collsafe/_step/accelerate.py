@@ -99,3 +99,6 @@ class _AcceleratorPart(Part):
             self._accelerator.step = 0
         else:
             self._accelerator.step = before - before % window if BACKWARD in facts else before
+
+    def rewind(self) -> None:
+        _last_counts[self._accelerator] = self._accelerator.step = self._at_entry

@@ -22,6 +22,8 @@ class LoaderState:
     @at_last_batch.setter
     def at_last_batch(self, value: bool) -> None:
         if self._loader is not None:
+            if self._loader not in (state := self._loader.gradient_state).dataloader_references:
+                state._add_dataloader(self._loader)  # It has run out, and this rank goes on with padding.
             self._loader.end_of_dataloader = value
 
     def finish(self) -> None:

@@ -7,6 +7,7 @@ import importlib
 import pkgutil
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any, ClassVar, NamedTuple
 
@@ -119,6 +120,14 @@ class Framework:
     def running(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """One of its entries is called."""
 
+    def gradients(self) -> Iterable[torch.Tensor | None]:
+        """Those that it holds apart from its parameters' ``grad``. One that is not zero may stand for them all."""
+        return ()
+
+    def amid_micro_batch(self) -> AbstractContextManager[object]:
+        """Around each piece of a micro-batch but the last. It must neither count it nor update."""
+        return nullcontext()
+
     # After a failure, when no collective is open
 
     def facts(self) -> Iterable[Fact]:
@@ -134,6 +143,9 @@ class Framework:
 
     def discard(self, facts: Collection[Fact]) -> None:
         """After ``release``. With ``BACKWARD`` among the facts, its parameters have lost their ``grad`` by now."""
+
+    def rewind(self) -> None:
+        """After ``discard``, if the same step is to be tried again."""
 
 
 def class_named(name: str) -> Any:

@@ -97,9 +97,15 @@ class GeneratorsPart(Part):
             self.end(passed=True)
             return
         failures, digests = self._failures, self._at_entry()
+        self._before = vars(failures).copy()
         failures.in_a_row, failures.passes = failures.in_a_row + 1, 0
         failures.began_at = digests if _DREW in facts else ()
         for (generator, state), digest in zip(self._saved, digests, strict=True):
             generator.put(state)
             if _STUCK in facts and _DREW in facts:
                 generator.seed(digest)  # A step that draws its own data would otherwise fail for ever.
+
+    def rewind(self) -> None:
+        vars(self._failures).update(self._before)
+        for generator, state in self._saved:
+            generator.put(state)

@@ -69,6 +69,9 @@ class Part:
     def discard(self, facts: Collection[Fact]) -> None:
         pass
 
+    def rewind(self) -> None:
+        """After ``discard``: the same step is to be tried again, so the failure does not count."""
+
 
 def values_of(facts: Iterable[Fact], kind: str, owner: str = "") -> set[str]:
     """What the ranks said. More than one value means that they differ."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -36,6 +37,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_muted: list[contextlib.ExitStack] = []
+"""Not by thread, since checkpointing starts backward passes in autograd's."""
 
 
 def _next_node() -> int:
@@ -86,6 +89,8 @@ def _watch_backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
             _thread.watchful -= 1
         if kwargs.get("accumulate_grad", True) or _is_for_weights(*args):
             _before_backward(outputs)
+        if _muted:
+            _mute(outputs)
         return run_backward(outputs, *args, **kwargs)
 
     return _engine_run_backward
@@ -100,16 +105,35 @@ def _is_for_weights(_: Any = None, __: Any = None, create_graph: bool = False, i
 @never_compiled
 def _before_backward(outputs: Any) -> None:
     for state in updates.thread.steps:
-        state.backward_began = True
+        state.begin_backward()
     for state in updates.thread.steps:
         if state.surroundings is not None:
             state.surroundings.before_backward(outputs, _next_node() - _thread.firsts.get(state, 0))
 
 
+@contextlib.contextmanager
+def without_gradients() -> Iterator[None]:
+    """Backward passes add zeros to the weights' gradients. A factor of 0 would let a NaN through."""
+    with contextlib.ExitStack() as hooks:
+        _muted.append(hooks)
+        hooks.callback(_muted.remove, hooks)
+        yield
+
+
+@never_compiled
+def _mute(outputs: Any) -> None:
+    for leaf in gradients.leaves_behind(outputs):
+        _muted[-1].callback(leaf.register_hook(lambda each: each if each is None else torch.zeros_like(each)).remove)
+
+
+def is_of_failed_step(node: Any) -> bool:
+    return node is not None and any(node._sequence_nr() in each for each in _thread.failed)
+
+
 def _refuse_failed_outputs(outputs: Any) -> None:
     for node in gradients.nodes_behind(outputs):
         # Autocast keeps its casts of the weights for as long as its context lasts, whichever step made them.
-        if node.name() != "ToCopyBackward0" and any(node._sequence_nr() in each for each in _thread.failed):
+        if node.name() != "ToCopyBackward0" and is_of_failed_step(node):
             raise RuntimeError(
                 "backward() was called on an output of a collsafe.agreed block that failed. That step has been "
                 "discarded on every rank, so go on to the next batch: if step.skipped: continue"

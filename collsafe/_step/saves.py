@@ -32,6 +32,9 @@ class Saves(Part):
             self.warn_once(wrapper, lambda: _limit(fresh))
         return self._by_id[id(wrapper)]
 
+    def frameworks(self) -> Collection[Framework]:
+        return self._by_id.values()
+
     def forget(self) -> None:
         """Nothing goes back to before an update."""
         self._by_id.clear()
@@ -40,7 +43,7 @@ class Saves(Part):
         if self._warns and subject not in _looked_at:
             _looked_at.add(subject)
             if text := limit():
-                log.warning("collsafe: skip= was given, but a failure will end this run: %s.", text)
+                log.warning("collsafe: skip= or retry= was given, but a failure will end this run: %s.", text)
 
     def _loose(self) -> Iterator[Framework]:
         return (each for each in self._by_id.values() if not hasattr(each.wrapper, "named_modules"))
@@ -48,6 +51,10 @@ class Saves(Part):
     def discard(self, facts: Collection[Fact]) -> None:
         for each in self._loose():
             each.discard(facts)
+
+    def rewind(self) -> None:
+        for each in self.frameworks():
+            each.rewind()
 
 
 def _limit(framework: Framework) -> str:

@@ -81,6 +81,7 @@ class StepState(TargetState):
         self.parts.append(self.saves)
         self._timeout = timeout
         self.backward_began = drops_window
+        self.before_backward: Callable[[], None] | None = None
         self.inspect: Inspection | None = None
         self.surroundings: Surroundings | None = None
         self.updating = False
@@ -113,6 +114,11 @@ class StepState(TargetState):
         harm = load("_step.harm").Harm(_parameters(self) if self.updating else [])
         # A block that is no step and names no weights may be the one that makes the new model.
         return lambda later: bool((weights := _parameters(later)) or later.discards) and harm.reaches(weights)
+
+    def begin_backward(self) -> None:
+        self.backward_began = True
+        if self.before_backward is not None:
+            self.before_backward()
 
     def is_updated_by(self, updater: object) -> bool:
         return any(part.is_updated_by(updater) for part in self.parts)

@@ -82,7 +82,7 @@ def _begin(updater: object) -> _Voters:
     # A step within a step, as in a subclass or a wrapper, belongs to the outer one.
     voters = [(state, team) for state in thread.steps if not state.updating for team in _teams_for(state, updater)]
     for state, team in voters:
-        state.backward_began = True  # Even if that was in an earlier block: this one was to use the gradients up.
+        state.begin_backward()  # Even if that was in an earlier block: this one was to use the gradients up.
         state.updates.setdefault(team.ranks, 0)  # So that it is told apart from ranks that get through the vote.
         if state.surroundings is not None:
             state.surroundings.before_update(updater)

@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import textwrap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from .. import agreed
+from .. import agreed, attempts
 from ..testing import _specs
 from ..testing._launch import warm_server
 from ..testing._run import Run
 
 _FAULT = "oom@backward:rank=1,step=3"
+_STEPS = 6
 _DEADLINE = 3.0
 _PATIENCE = 60.0
+_ROUNDING = 1e-5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It takes none."""
 
 
-def _make_step() -> tuple[Any, Callable[[int], None]]:
+def _make_step() -> tuple[Any, Callable[..., None]]:
     import torch
     from torch import nn
 
@@ -32,22 +35,42 @@ def _make_step() -> tuple[Any, Callable[[int], None]]:
     model = nn.parallel.DistributedDataParallel(layers)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     torch.manual_seed(1 + torch.distributed.get_rank())
+    batches = torch.randn(_STEPS, 256, 16)
 
-    def step(number: int) -> None:
-        inputs = torch.randn(256, 16)
-        loss = nn.functional.mse_loss(model(inputs), inputs[:, :4].sum(1, keepdim=True))
-        loss.backward()
+    def step(number: int, split: Callable[[Any], Iterable[tuple[Any, float]]] = lambda batch: [(batch, 1.0)]) -> None:
+        losses = []
+        for inputs, share in split(batches[number]):
+            loss = nn.functional.mse_loss(model(inputs), inputs[:, :4].sum(1, keepdim=True)) * share
+            loss.backward()
+            losses.append(loss.item())
         optimizer.step()
         optimizer.zero_grad()
-        print(f"step {number}: loss {loss.item():.3f}")
+        print(f"step {number}: loss {sum(losses):.3f}" + f", in {len(losses)} pieces" * (len(losses) > 1))
 
     return model, step
 
 
 def _train_unguarded() -> None:
     _, step = _make_step()
-    for number in range(8):
+    for number in range(_STEPS):
         step(number)
+
+
+def _train_retrying() -> float:
+    """Returns the largest difference from the weights of a run with no fault."""
+    import torch
+
+    model, step = _make_step()
+    for number in range(_STEPS):
+        for attempt in attempts(model, retry=torch.OutOfMemoryError):
+            with attempt:
+                step(number, attempt.split)
+    undisturbed, step = _make_step()
+    with contextlib.redirect_stdout(None):
+        for number in range(_STEPS):
+            step(number)
+    pairs = zip(model.parameters(), undisturbed.parameters(), strict=True)
+    return float(max((one - other).abs().max().item() for one, other in pairs))
 
 
 def _train_guarded() -> tuple[float, str, float] | None:
@@ -55,7 +78,7 @@ def _train_guarded() -> tuple[float, str, float] | None:
 
     model, step = _make_step()
     try:
-        for number in range(8):
+        for number in range(_STEPS):
             with agreed(model, name="step"):
                 step(number)
     except torch.OutOfMemoryError as error:
@@ -100,4 +123,10 @@ def execute(arguments: argparse.Namespace) -> int:
     works = totals == [3, 3]
     say(f"  The group {'still works' if works else 'is broken'}: an all_reduce of 1 and 2 gave {totals}.")
     say(f"\nThe error, as rank 0 has it\n{textwrap.indent(results[0][1], '  ')}")
-    return 0 if works else 1
+
+    say("\nWith collsafe.attempts(model, retry=torch.OutOfMemoryError) around the step")
+    run = _run(_train_retrying, _PATIENCE)
+    say(textwrap.indent(run.outcomes[0].output.rstrip(), "  "))
+    difference = max(run.outcomes.values())
+    say(f"  The weights differ from those of a run with no OOM by at most {difference:.0e}.")
+    return 0 if works and difference < _ROUNDING else 1

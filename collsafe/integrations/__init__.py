@@ -11,6 +11,7 @@ from typing import Literal, TypeVar
 from .. import _settings
 from .._backends.choice import is_communicator
 from .._imports import load
+from .._pieces import Cut
 from .._skips import Kinds
 from ._options import Options
 from ._wrapping import guard_copies
@@ -36,6 +37,8 @@ def guard(
     locate: bool = False,
     ignore: Iterable[object] | object = (),
     check_replicas: int = 0,
+    retry: Kinds = (),
+    cut: Cut | None = None,
 ) -> _T:
     """Put a framework's training steps inside ``agreed`` blocks, and return ``obj``.
 
@@ -51,11 +54,14 @@ def guard(
             rank before the update. ``"warn"`` logs the first. With ``"ignore"`` no value is looked at.
         locate: Also name the first module whose output is non-finite, at the cost of a hook on every module.
         check_replicas: Run ``check_replicas`` after every so many steps, and before each checkpoint. 0 is never.
+        retry: Exception classes. A trainer's step or evaluation batch that fails on one is tried again in 2, 4 and then
+            8 pieces. After that, ``skip`` applies.
+        cut: ``cut(batch, n)`` gives at most ``n`` pieces, in place of the cutting by rows.
     """
-    options = Options(name or "step", timeout, strict, skip, max_skips, nonfinite, locate, ignore, check_replicas)
+    given = (timeout, strict, skip, max_skips, nonfinite, locate, ignore, check_replicas, retry, cut)
+    options = Options(name or "step", *given)
     if is_communicator(obj):
-        given = (name, timeout, strict, skip, max_skips, nonfinite, locate, options.ignore, check_replicas)
-        if given != tuple((guard.__kwdefaults__ or {}).values()):
+        if name is not None or options != Options("step", *list((guard.__kwdefaults__ or {}).values())[1:]):
             raise TypeError("guard takes no options for a communicator. Give them to the block: agreed(comm, ...)")
         guarded: _T = obj if _settings.read().disable else load("_backends.mpi.guarded").guard(obj)
         return guarded

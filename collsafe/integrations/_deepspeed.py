@@ -19,6 +19,8 @@ from ._wrapping import attach, wrap
 
 
 def guard(engine: Any, options: Options) -> None:
+    if options.retry:
+        raise TypeError("guard cannot retry for an engine, since the loop is yours. Use collsafe.attempts(engine, ...)")
     if not hasattr(engine, "_collsafe"):
         require(engine, ["_take_model_step", "micro_steps"], "deepspeed", deepspeed.__version__, "0.18 to 0.20")
         progress.install()  # First, since the guard keeps the methods that it finds.

@@ -14,9 +14,9 @@ from torch import nn
 from .. import finite
 from .._step import framework
 
-_IGNORE_INDEX = -100
+IGNORE_INDEX = -100
 NO_LABELS = (
-    f"the batch has no supervised token: all labels are {_IGNORE_INDEX}. "
+    f"the batch has no supervised token: all labels are {IGNORE_INDEX}. "
     "Check that truncation or the chat template does not mask the whole answer"
 )
 
@@ -102,7 +102,7 @@ class Batch:
         """True also where there are no labels to tell by."""
         named = finite.leaves([("", self._inputs)])
         labels = [leaf for name, leaf in named if name.endswith("labels']") and not leaf.is_floating_point()]
-        found = [(each.long() != _IGNORE_INDEX).any() for each in labels]
+        found = [(each.long() != IGNORE_INDEX).any() for each in labels]
         return functools.reduce(torch.logical_or, found) if found else torch.tensor(True)
 
     def likely_causes(self, model: nn.Module, in_float16: bool) -> list[str]:

@@ -46,6 +46,10 @@ class Health:
     def is_on(self) -> bool:
         return self.options.nonfinite != "ignore"
 
+    def restart_window(self) -> None:
+        self._losses = self._flawed = 0
+        self._zeros = set()
+
     @contextlib.contextmanager
     def forward(self, model: nn.Module, inputs: object, losses: int = 1) -> Iterator[None]:
         """Around a micro-batch. Its loss counts from now, so that the share does not depend on how far a peer got."""
@@ -61,7 +65,8 @@ class Health:
 
     def check_loss(self, loss: object, in_float16: bool = False, trains: bool = True) -> None:
         """``trains``: whether an update is at stake. If none is, it only warns."""
-        values = finite.floats_of(loss) if self.is_on and isinstance(loss, torch.Tensor) else None
+        is_due = self.is_on and finite.is_checked()
+        values = finite.floats_of(loss) if is_due and isinstance(loss, torch.Tensor) else None
         if values is None:
             return
         self._in_float16 = in_float16 or values.dtype is torch.float16
@@ -80,7 +85,7 @@ class Health:
     def backward(self, model: nn.Module, scaled: bool) -> Iterator[None]:
         """``scaled``: a loss scaler is in use, which expects gradients to overflow and then drops the update."""
         self._model, self._scaled = model, scaled
-        if scaled or not self.is_on:
+        if scaled or not (self.is_on and finite.is_checked()):
             yield
             return
         with watching_gradients(model, self._gradients):

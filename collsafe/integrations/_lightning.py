@@ -11,6 +11,7 @@ import torch
 
 from .._step.part import Part
 from ._health import Health
+from ._lightning_retries import Retries
 from ._options import Options, require
 from ._wrapping import attach, wrapped
 
@@ -45,7 +46,7 @@ class _Guard:
 
     def __call__(self) -> Any:
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
-        health = Health(self.options)
+        health, self._retries = Health(self.options), Retries(trainer, self.options, self._target)
         methods: list[tuple[object, str, Callable[..., Any]]] = [
             (loop.automatic_optimization, "run", functools.partial(self._batch, health)),
             (loop.manual_optimization, "run", functools.partial(self._batch, health)),
@@ -53,10 +54,14 @@ class _Guard:
             (trainer.strategy, "backward", functools.partial(self._backward, health)),
             (trainer._logger_connector, "update_train_step_metrics", functools.partial(self._log, health)),
             (trainer, "save_checkpoint", self._save_checkpoint),
+            *self._retries.methods(),
         ]
         self._skipped = self._rest_of_window = False
         with wrapped(methods), self.options.run(self._target(), str(trainer.state.fn.value)):
-            return type(trainer)._run_stage(trainer)
+            try:
+                return type(trainer)._run_stage(trainer)
+            finally:
+                del self._retries  # It holds batches.
 
     def _save_checkpoint(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.options.compare_replicas(self._target())
@@ -80,6 +85,7 @@ class _Guard:
         finally:
             if updates or self._skipped or sys.exc_info()[1]:
                 self._carried.clear()
+                self._retries.end_window()
         if before is not None:
             scale, skipped = self._drops()
             health.end_step(self._target(), None if self._skipped else scale < before[0] or skipped > before[1])
@@ -93,7 +99,7 @@ class _Guard:
         scaled = (scaler is not None and scaler.is_enabled()) or (in_float16 and self._engine is not None)
         health.check_loss(loss, in_float16)
         with health.backward(self._trainer.lightning_module, scaled):
-            return plain(loss, *args, **kwargs)
+            return plain(loss if self._retries.share == 1 else loss * self._retries.share, *args, **kwargs)
 
     def _log(self, health: Health, plain: Callable[..., Any]) -> None:
         plain()
@@ -107,23 +113,32 @@ class _Guard:
         trainer = self._trainer
         self._skipped = False
         if not self._rest_of_window:
-            with (
-                self.options.step(self._target(), inspect=health.before_update, carried=self._carried) as step,
-                health.forward(trainer.lightning_module, args[-1].get("batch") if args else None),
-            ):
-                output = plain(*args, **kwargs)
+            retries, tries = self._retries, self._retries.tries
+            retries.begin_batch(args)
+            block = functools.partial(self.options.step, self._target(), "", health.before_update, self._carried, tries)
+            for step in tries.each(block):
+                inputs = args[-1].get("batch") if args else None
+                with (
+                    step,
+                    health.forward(trainer.lightning_module, inputs) if tries.number == 1 else retries.trying(health),
+                ):
+                    output = plain(*args, **kwargs)
+                if step.error is not None:
+                    self._uncount_step()
             if not step.skipped:  # Outside the block: a rank that got to its end would return from a skipped one too.
                 return output
-            loop = trainer.fit_loop.epoch_loop
-            # Only the ranks that got as far as the optimizer have counted a step as ready.
-            for progress in (
-                loop.automatic_optimization.optim_progress.optimizer.step,
-                loop.manual_optimization.optim_step_progress,
-            ):
-                for tracker in (progress.total, progress.current):
-                    tracker.ready = tracker.completed
         self._skipped, self._rest_of_window = True, trainer.fit_loop._should_accumulate()
         return {}
+
+    def _uncount_step(self) -> None:
+        """Only the ranks that got as far as the optimizer have counted a step as ready."""
+        loop = self._trainer.fit_loop.epoch_loop
+        for progress in (
+            loop.automatic_optimization.optim_progress.optimizer.step,
+            loop.manual_optimization.optim_step_progress,
+        ):
+            for tracker in (progress.total, progress.current):
+                tracker.ready = tracker.completed
 
     def _schedule(self, plain: Callable[..., Any], interval: str, *args: Any, **kwargs: Any) -> None:
         if not (self._skipped and interval == "step"):

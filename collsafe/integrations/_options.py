@@ -8,10 +8,12 @@ from datetime import timedelta
 from typing import Any
 
 from .._exchange import team_of
+from .._pieces import Cut
 from .._skips import Kinds, Skips
 from .._step import ignored
 from .._step.part import Part
 from .._step.state import Inspection
+from .._tries import Tries, Try
 from ..blocks import agree_raise, agreed
 from ..replicas import check_replicas
 
@@ -27,6 +29,8 @@ class Options:
     locate: bool
     ignore: Any = ()
     check_replicas: int = 0
+    retry: Kinds = ()
+    cut: Cut | None = None
 
     def __post_init__(self) -> None:
         if self.nonfinite not in ("raise", "warn", "ignore"):
@@ -36,17 +40,34 @@ class Options:
         if not isinstance(self.check_replicas, int) or self.check_replicas < 0:
             raise ValueError(f"check_replicas is a number of steps, such as 100, not {self.check_replicas!r}.")
         self.skip = Skips(self.skip, self.max_skips).kinds
+        self.retry = Skips(self.retry, 0, "retry").kinds
+        if self.cut is not None and not (callable(self.cut) and self.retry):
+            raise TypeError("cut is a function for retry=. It takes a batch and a number, and gives that many pieces.")
         self.ignore = ignored.checked(self.ignore)
         self.step(None)  # So that a bad option is refused now, and not in the midst of training.
 
+    def tries(self) -> Tries[Try]:
+        return Tries(Skips(self.retry, 0))
+
     def step(
-        self, target: object, name: str = "", inspect: Inspection | None = None, carried: list[Part] | None = None
-    ) -> agreed:
+        self,
+        target: object,
+        name: str = "",
+        inspect: Inspection | None = None,
+        carried: list[Part] | None = None,
+        tries: Tries[Try] | None = None,
+    ) -> Try:
         """The frameworks fix their accumulation windows by batch number, so a failure always costs the window."""
         limits = {"timeout": self.timeout, "strict": self.strict, "skip": self.skip, "max_skips": self.max_skips}
-        block = agreed(target, name=name or self.name, ignore=self.ignore, **limits)  # type: ignore[arg-type]
+        block = Try(tries or self.tries(), target, name=name or self.name, ignore=self.ignore, **limits)
         block._drops_window, block._inspect, block._carried = True, inspect, carried
         return block
+
+    def evaluation(self, target: object, tries: Tries[Try]) -> Try:
+        """One batch. It is never skipped, since the metrics would then be those of another set."""
+        return Try(
+            tries, target, name="evaluation's batch", timeout=self.timeout, strict=self.strict, ignore=self.ignore
+        )
 
     def run(self, target: object, name: str, inspect: Inspection | None = None) -> agreed:
         block = agreed(target, name=name, timeout=self.timeout, strict=self.strict, ignore=self.ignore)

@@ -11,10 +11,13 @@ from typing import Any
 import torch
 import transformers
 
+from .._skips import Skips
 from .._step.part import Part
+from .._tries import Tries, Try
 from ._health import Health
 from ._options import Options, require
-from ._trl import Position
+from ._trainer_retries import ADVICE, Retries
+from ._trl import Metrics, Position
 from ._wrapping import attach, wrap, wrapped
 
 _NEEDED = (
@@ -49,6 +52,10 @@ class _Guard:
         self._carried: list[Part] = []
         """What the window's first micro-batch has saved, so that a failure in a later one goes back to before it."""
         self._position: Position | None = None
+        self._tries: Tries[Try] | None = None
+        """Those of the window. There is no retry outside ``train``."""
+        self._window: list[Any] = []
+        """Its micro-batches so far, for a retry."""
         self._no_update = contextlib.ExitStack()
         wrap(trainer, "_inner_training_loop", self._train)
         wrap(trainer, "get_batch_samples", self._begin_window)
@@ -61,6 +68,7 @@ class _Guard:
             wrap(trainer, method, functools.partial(self._section, name))
 
     def configure(self, options: Options) -> None:
+        self._retries = Retries(self._trainer, options)
         self.options = self._health.options = options
         # The filter logs an average of earlier losses in place of a non-finite one, and in the end 0.0.
         self._trainer.args.logging_nan_inf_filter = self._filters and not self._health.is_on
@@ -84,6 +92,7 @@ class _Guard:
                 output = plain(*args, **kwargs)
         finally:
             self._stop_skipping()
+            self._tries, self._window = None, []
         return output._replace(training_loss=output.metrics.get("train_loss", math.nan)) if self._skipped else output
 
     def _begin_window(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -92,6 +101,8 @@ class _Guard:
         self._stop_skipping()
         self._window_loss = 0.0
         self._carried.clear()
+        self._tries, self._window = self.options.tries(), []
+        self._metrics = Metrics(self._trainer if self.options.retry else None)
         self._position = Position(self._trainer) if Position.is_kept_by(self._trainer) else None
         return plain(*args, **kwargs)
 
@@ -102,15 +113,25 @@ class _Guard:
             self._in_window, accelerator = False, self._trainer.accelerator
             self._health.end_step(accelerator, None if self._skipping else accelerator.optimizer_step_was_skipped)
             self.options.compare_replicas(self._trainer.model_wrapped, self._trainer.state.global_step)
+            if self._tries is not None:
+                self._tries.advise(ADVICE)
+            self._window = []
         return plain(*args, **kwargs)
 
     def _training_step(self, plain: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         trainer, self._in_window = self._trainer, True
         taken_back = torch.zeros((), device=trainer.args.device)
         if not self._skipping:
-            block = self.options.step(trainer.accelerator, carried=self._carried)
-            with block as step, self._health.forward(trainer.model, inputs):
-                loss = plain(model, inputs, *args, **kwargs)
+            tries = self._tries or Tries(Skips((), 0))
+            self._window += [inputs] if tries.retry.kinds else []
+            began_with = tries.number
+
+            def run(batch: Any, items: Any) -> Any:
+                return plain(model, batch, *[items][: len(args)], *args[1:], **kwargs)
+
+            for step in tries.each(lambda: self.options.step(trainer.accelerator, carried=self._carried, tries=tries)):
+                with step:
+                    loss = self._micro_batch(run, inputs, args[0] if args else None, tries, step.number > began_with)
             if not step.skipped:
                 self._window_loss = self._window_loss + loss
                 return loss
@@ -119,6 +140,19 @@ class _Guard:
             taken_back -= self._window_loss  # So that the window adds nothing to the logged loss.
             self._pass_window()
         return taken_back
+
+    def _micro_batch(self, run: Callable[..., Any], inputs: Any, items: Any, tries: Tries[Try], replays: bool) -> Any:
+        """Returns what it adds to the window's loss."""
+        if tries.number == 1:
+            with self._health.forward(self._trainer.model, inputs):
+                return run(self._retries.whole(inputs), items)
+        loss: Any = 0.0
+        if replays:
+            self._metrics.restore()
+            self._health.restart_window()
+            earlier = (self._retries.train(run, each, items, tries, self._health, False) for each in self._window[:-1])
+            loss = sum(earlier) - self._window_loss
+        return loss + self._retries.train(run, inputs, items, tries, self._health, True)
 
     def _pass_window(self) -> None:
         trainer = self._trainer
@@ -140,7 +174,7 @@ class _Guard:
         scaled = trainer.accelerator.scaler is not None and trainer.accelerator.scaler.is_enabled()
         self._health.check_loss(loss, self._in_float16)
         with self._health.backward(trainer.model, scaled or (trainer.is_deepspeed_enabled and self._in_float16)):
-            return plain(loss, *args, **kwargs)
+            return plain(loss if self._retries.share == 1 else loss * self._retries.share, *args, **kwargs)
 
     def _evaluation_loop(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         health = self._evaluation = Health(self.options)  # Its own, so that nothing leaks into a training window.
@@ -158,7 +192,7 @@ class _Guard:
         if self._evaluation is None:
             return plain(model, inputs, *args, **kwargs)
         with self._evaluation.forward(self._trainer.model, inputs):
-            output = plain(model, inputs, *args, **kwargs)
+            output = self._retries.predict(lambda batch: plain(model, batch, *args, **kwargs), inputs)
         self._evaluation.check_loss(output[0], self._in_float16, trains=False)
         return output
 

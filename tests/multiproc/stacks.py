@@ -54,6 +54,9 @@ class Plain:
     def load(self, number):
         pass
 
+    def begin_window(self, number):
+        """Before each try at it."""
+
     def forward(self, number):
         return self.model(batch(number)).square().mean()
 
@@ -329,6 +332,11 @@ class ZeroPipeline(Zero):
     def load(self, number):
         rows = (batch(3 * number + index).to(next(self.model.parameters()).dtype) for index in range(3))
         self.queue += ((each, each) for each in rows)
+
+    def begin_window(self, number):
+        self.queue.clear()
+        self.load(number)
+        self.model.set_dataiterator(iter(self.queue.popleft, None))
 
     def whole_step(self, number):
         self.model.train_batch()

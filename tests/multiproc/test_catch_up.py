@@ -241,7 +241,7 @@ def test_an_operation_with_no_stand_in(rank, monkeypatch):
         dist.reduce(ones(2), 0)
     assert not isinstance(caught.error, ValueError)
     assert "ValueError: the cause" in str(caught.error)
-    assert "no stand-in for the reduce() that rank 0 issued at test_catch_up.py" in str(caught.error)
+    assert "no way to finish the reduce() that rank 0 issued at test_catch_up.py" in str(caught.error)
     with fails(collsafe.RankError, ranks=[1], recoverable=False), collsafe.agree_raise():
         pytest.fail("a later block must raise on entry")
 

@@ -35,7 +35,7 @@ def test_one_rank_skips_the_rest_of_a_block(how, rank):
     headline, _, _, title, header, row, site, *_ = str(caught.error).splitlines()
     assert headline.startswith("ranks 0, 2 are waiting in all_reduce(float32[4]) at test_divergence.py:")
     assert headline.endswith(", which rank 1 never issued")
-    assert title == "Operations on the gloo group of ranks 0-2:"
+    assert title == "Operations on the default gloo group of ranks 0-2:"
     assert [cell.strip() for cell in header.split("|")] == ["", "ranks 0, 2", "rank 1"]
     assert [cell.strip() for cell in row.split("|")] == ["> 1", "all_reduce(float32[4])", "(not issued)"]
     assert "at test_divergence.py:" in site

@@ -27,6 +27,12 @@ def test_under_torchrun(name, tmp_path):
     check(torchrun(EXAMPLES / f"with_{name}.py", cwd=tmp_path, COLLSAFE_INJECT=FAULT), 1)
 
 
+@pytest.mark.parametrize(("name", "fault", "text"), [("retry", FAULT, "1 retried"), ("uneven", "", "with a loss of ")])
+def test_no_data_is_lost(name, fault, text, tmp_path):
+    result = torchrun(EXAMPLES / f"{name}.py", cwd=tmp_path, COLLSAFE_INJECT=fault)
+    assert result.returncode == 0 and f"finished on 2 ranks, {text}" in result.stdout, result.stderr
+
+
 @needs("deepspeed")
 @pytest.mark.slow
 def test_under_the_deepspeed_launcher(tmp_path):

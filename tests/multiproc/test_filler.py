@@ -168,7 +168,7 @@ def test_filler_in_weights_is_unrecoverable(into, rank):
         fail_once_peer_is_in(rank)
         with torch.no_grad():
             dist.broadcast(tensor[into], 1)
-    assert "filler in a parameter or in optimizer state" in str(caught.error)
+    assert "zeros in a parameter or in optimizer state" in str(caught.error)
     assert torch.equal(tensor[into], before)
 
 

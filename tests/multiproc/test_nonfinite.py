@@ -14,7 +14,7 @@ from . import test_guard_lightning as on_lightning
 from .stacks import flatten
 from .support import batch, fails, fsdp
 from .sweep import train_unguarded
-from .test_guard_trainer import QUIET, Items, losses, make_trainer, state, tiny_language_model, transformers
+from .test_guard_trainer import QUIET, Items, losses, make_trainer, state, transformers
 
 pytestmark = [pytest.mark.ranks(2, timeout=200), pytest.mark.filterwarnings("ignore")]
 BOTH = pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -163,6 +163,8 @@ def test_t5_in_float16(guarded, shared_tmp_path):
 def test_labels_that_were_truncated_away(averaged, shared_tmp_path, caplog):
     def row(prompt):
         return {"input_ids": ([2] * prompt + [3, 4, 5, 6])[:6], "labels": ([-100] * prompt + [3, 4, 5, 6])[:6]}
+
+    from .test_guard_trl import tiny_language_model
 
     model = tiny_language_model()[0]
     trainer = pretrained_trainer(

@@ -26,7 +26,7 @@ def arguments_for(stack, directory, layer, **options):
     prepare_accelerate_for("deepspeed" if "zero" in stack else "fsdp")
     options = QUIET | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2} | options
     if "zero" in stack:
-        options["deepspeed"] = zero_config(int(stack[-1]), 2, train_micro_batch_size_per_gpu=1)
+        options["deepspeed"] = zero_config(int(stack[-1]), 2, train_micro_batch_size_per_gpu="auto")
     else:
         os.environ["FSDP_VERSION"] = stack[-1]  # As accelerate launch tells transformers 4.
         config = {"transformer_layer_cls_to_wrap": [layer], "fsdp_version" if IS_OLD else "version": int(stack[-1])}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, ClassVar
@@ -26,6 +27,8 @@ _MIXED_PRECISION = ("BF16_Optimizer", "FP16_Optimizer", "FP16_UnfusedOptimizer")
 _PACKAGE = "deepspeed.runtime.zero"
 _names: dict[int, str] = {}
 """By ZeRO 3's number for a parameter, which may differ between ranks."""
+_used: weakref.WeakKeyDictionary[Any, tuple[object]] = weakref.WeakKeyDictionary()
+"""By pipeline: the iterator that a failed attempt has read from."""
 
 
 def is_engine(target: object) -> bool:
@@ -63,7 +66,7 @@ def _reduced(frame: FrameType) -> Served:
 
 
 class DeepSpeed(Framework):
-    kind = _ENGINE
+    kind, _has_read = _ENGINE, False
     entries: ClassVar = {
         _ENGINE: ["forward", "backward", "step"],
         _PIPELINE: ["train_batch", "eval_batch", "_next_batch"],
@@ -138,18 +141,42 @@ class DeepSpeed(Framework):
     def save(self) -> None:
         self._micro_steps: int = self.wrapper.micro_steps
         self._modules_entered = len(_forward_stack()) if self._stage == 3 else 0
+        self._has_gradients = _has_accumulated(self.wrapper.optimizer, self._stage)
         self._batch, self._read = "not begun", 0
         """For a pipeline: how far it is, and how many micro-batches this stage has read."""
 
     def running(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if method == "train_batch" and self._batch != "evaluating":
             given = args[0] if args else kwargs.get("data_iter")
+            if (used := _used.pop(self.wrapper, None)) and used[0] is (given or self.wrapper.data_iterator):
+                raise RuntimeError(
+                    "The retry would find the pipeline's iterator used up. Before each attempt, give it the same "
+                    "micro-batches anew: engine.set_dataiterator(iter(window))"
+                )
             is_new = self._reads_data() and given is not None and given is not self.wrapper.data_iterator
             self._batch = "begun on new data" if is_new else "begun"
         elif method == "eval_batch":
             self._batch = "evaluating"
         elif method == "_next_batch":
             self._batch, self._read = self._batch.removeprefix("not "), self._read + 1
+
+    def gradients(self) -> list[torch.Tensor]:
+        sums = getattr(self.wrapper.optimizer, "fp32_groups_gradients_flat", [])
+        return [torch.tensor(self._has_gradients), *sums]
+
+    @contextlib.contextmanager
+    def amid_micro_batch(self) -> Iterator[None]:
+        engine = self.wrapper
+        before, engine._is_gradient_accumulation_boundary = engine._is_gradient_accumulation_boundary, False
+        count = engine.micro_steps
+        try:
+            yield
+        finally:
+            engine._is_gradient_accumulation_boundary, engine.micro_steps = before, count
+
+    def rewind(self) -> None:
+        if self._has_read:
+            _used[self.wrapper] = (self.wrapper.data_iterator,)
 
     def _reads_data(self) -> bool:
         return is_pipeline(self.wrapper) and (self.wrapper.is_first_stage() or self.wrapper.is_last_stage())
@@ -192,7 +219,8 @@ class DeepSpeed(Framework):
         # Accelerate tells it where a window ends, and then it counts only those.
         window = engine.gradient_accumulation_steps() if engine._is_gradient_accumulation_boundary is None else 1
         engine.micro_steps = count - count % window if dropped else count
-        if self._reads_data() and values_of(facts, _BATCH) - {"not begun"}:
+        self._has_read = self._reads_data() and bool(values_of(facts, _BATCH) - {"not begun"})
+        if self._has_read:
             with contextlib.suppress(StopIteration):  # So that the next inputs meet their own labels.
                 for _ in range(self._read, engine.micro_batches if engine.data_iterator is not None else 0):
                     next(engine.data_iterator)
@@ -207,6 +235,14 @@ class DeepSpeed(Framework):
         for module in engine.module.modules() if self._stage == 3 else ():
             getattr(module, "ds_recompute_parameters", set()).clear()
             module.applied_pre_backward_ref_cnt = module.ds_grads_remaining = 0
+
+
+def _has_accumulated(optimizer: Any, stage: int) -> bool:
+    """ZeRO counts the backward passes since its last update. Stage 3 counts each only at the next forward pass."""
+    if not stage or not hasattr(optimizer, "micro_step_id"):
+        return False
+    is_uncounted = stage == 3 and getattr(optimizer, "_epilogue_ran_this_backward", False)
+    return bool(is_uncounted or optimizer.micro_step_id > (0 if stage == 3 else -1))
 
 
 def _forward_stack() -> list[object]:

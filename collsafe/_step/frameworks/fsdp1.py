@@ -89,6 +89,10 @@ class Fsdp1(Framework):
         used = (name for name, is_used in features.items() if is_used and after_backward)
         return next((f"FSDP1 with {name} cannot be put back exactly" for name in used), "")
 
+    def gradients(self) -> Iterator[torch.Tensor | None]:
+        for flat in (each._handle.flat_param for each in self._units() if each._handle):
+            yield flat.grad
+
     def facts(self) -> Iterator[Fact]:
         if self.wrapper._exec_order_data.is_first_iter:
             yield Fact(_FIRST, owner=self.key)

@@ -62,6 +62,11 @@ class Fsdp2(Framework):
         own = (each for group in _groups_of(self.wrapper._get_fsdp_state()) for each in group.fsdp_params)
         return ((str(each._param_fqn), each._unsharded_param) for each in own if hasattr(each, "_unsharded_param"))
 
+    def gradients(self) -> Iterator[torch.Tensor | None]:
+        yield from (getattr(holder, name) for holder, name in _holders_of_gradients(self._groups()))
+        for partial in (getattr(group, "_partial_reduce_output", None) for group in self._groups()):
+            yield from partial.values() if isinstance(partial, dict) else [partial]
+
     def release(self) -> None:
         """Versions of torch differ in which gradients their reset drops. Here they all stay."""
         groups = self._groups()
