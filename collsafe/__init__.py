@@ -9,6 +9,7 @@ from .finite import check_finite
 from .integrations import guard
 from .loops import any_rank, reduce_metrics, together
 from .replicas import check_replicas
+from .rescues import rescue
 from .retries import attempts
 from .watchdog import Watchdog
 
@@ -29,6 +30,7 @@ __all__ = [
     "check_replicas",
     "guard",
     "reduce_metrics",
+    "rescue",
     "together",
 ]
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from . import _settings, _targets, _trace
 from ._protocol import exceptions
 from ._protocol.sums import Key, Sum, Sums, Weighted
-from ._runtime import frames
-from ._runtime.block import Block, TrainingState
+from ._runtime import frames, journal
+from ._runtime.block import Block, Failed, TrainingState
 from ._runtime.interrupt import calls_users_code
 from ._runtime.team import Team
 
@@ -18,6 +18,12 @@ def team_of(target: object) -> Team:
     _settings.read()
     _trace.first_use()
     return _targets.resolve(target)[0]
+
+
+def note_failure(failed: Failed, outcome: str = "") -> None:
+    """An error that only passes through from an inner block is on record already."""
+    if journal.is_on() and (outcome or exceptions.verdict_of(failed.original) is None):
+        journal.failure(failed.verdict, outcome)
 
 
 @calls_users_code
@@ -34,6 +40,7 @@ def add_up(
     else:
         failed = team.leave(block, None)
     if failed is not None:
+        note_failure(failed)
         try:
             raise exceptions.for_rank(*failed)
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import enum
@@ -13,6 +14,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
+from ._runtime import journal
 from ._runtime.interrupt import calls_users_code
 
 Size = Callable[[Any], Any]
@@ -74,6 +76,16 @@ def fields(batch: object) -> dict[str, Any]:
 def copy_of(batch: Any) -> Any:
     """A step may empty the containers that it is given, as by ``inputs.pop("labels")``."""
     return mapped(batch, lambda _, field: field)
+
+
+def note_shapes(batch: object, replaces: bool = True) -> None:
+    """For the record of an OOM."""
+    if journal.is_on() and (replaces or not journal.run().shapes):
+        with contextlib.suppress(Exception):  # Any container may be passed to a model, and some cannot be copied.
+            found = (
+                (name[:100], [*map(int, each.shape)]) for name, each in fields(batch).items() if hasattr(each, "ndim")
+            )
+            journal.run().shapes = dict(itertools.islice(found, 16))
 
 
 def _goes_whole(field: Any) -> bool:

@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     strict: bool = False
     disable: bool = False
     allow_untested: bool = False
+    journal: str = ""
 
 
 latest = Settings()
@@ -60,7 +61,7 @@ def _parse(*values: Any) -> Settings:
     for (name, default), value in zip(Settings._field_defaults.items(), values, strict=True):
         if text := os.fsdecode(value or "").strip():
             source = f"The environment variable {_PREFIX}{name.upper()}"
-            found[name] = _switch(text, source) if isinstance(default, bool) else duration(text, source)
+            found[name] = {bool: _switch, float: duration, str: _folder}[type(default)](text, source)
     return Settings(**found)
 
 
@@ -83,6 +84,12 @@ def _switch(text: str, source: str) -> bool:
     if text.lower() not in _SWITCHES:
         raise ValueError(f"{source} must be 1, true, yes or on, or else 0, false, no or off, not {text!r}.")
     return _SWITCHES[text.lower()]
+
+
+def _folder(text: str, source: str) -> str:
+    if _SWITCHES.get(text.lower()):
+        raise ValueError(f"{source} must be a folder, such as ./journal, and is no switch: {text!r}.")
+    return "" if text.lower() in _SWITCHES else text
 
 
 def duration(text: str, source: str) -> float:

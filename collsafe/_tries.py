@@ -79,7 +79,7 @@ class Try(Step, agreed):
             log.warning(text, self.number + 1, tries.limit, report.headline(failed.verdict))
         if failed.original is not None:
             BaseException.with_traceback(failed.original, None)
-        self._is_retried = True
+        self._is_retried, self._outcome = True, "retry"
         return True
 
     def _obstacle(self, team: Team) -> str:

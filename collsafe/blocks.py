@@ -14,11 +14,12 @@ from types import FrameType, TracebackType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from . import _settings, _targets, _trace
+from ._exchange import note_failure
 from ._imports import load
-from ._protocol import exceptions
+from ._protocol import exceptions, report
 from ._protocol.text import clip, name_block
 from ._protocol.verdict import lineage
-from ._runtime import frames, patches
+from ._runtime import frames, journal, patches
 from ._runtime.block import Block, Failed, Unwind
 from ._runtime.interrupt import interrupt
 from ._runtime.team import Team
@@ -137,6 +138,10 @@ def _leave_with_inner(entry: _Entry, error: BaseException | None) -> bool:
 
 
 class _BlockStatement(Generic[_Yield]):
+    _outcome = "skip"
+    """What becomes of a failure that it absorbs."""
+    _has_begun_step = False
+
     def __init__(self, target: object, name: str | None, timeout: float | timedelta | None, strict: bool) -> None:
         if callable(target) and inspect.isroutine(target):
             raise _targets.refusal(target)
@@ -160,6 +165,11 @@ class _BlockStatement(Generic[_Yield]):
 
     def _end(self, block: Block, failed: bool) -> None:
         pass
+
+    def _judge(self, team: Team, block: Block, failed: Failed, error: RankError) -> None:
+        """Whether this rank is intact. A block that has not followed the step knows only what an inner one has told."""
+        if isinstance(inner := failed.original, RankError) and inner.recoverable == error.recoverable:
+            error._intact = inner._intact
 
     def _absorbs(self, team: Team, block: Block, value: _Yield, failed: Failed | None, error: object) -> bool:
         return False
@@ -230,12 +240,18 @@ class _BlockStatement(Generic[_Yield]):
             self._end(block, not passed)
         error = None if failed is None else exceptions.for_rank(failed.verdict, failed.original)
         try:
-            if may_skip and self._absorbs(team, block, entry.value, failed, error):
-                return True
-            if error is not None:
+            if failed is not None and isinstance(error, RankError):
+                error.survivors = error.survivors or [team.rank]
+                self._judge(team, block, failed, error)
+            is_absorbed = may_skip and self._absorbs(team, block, entry.value, failed, error)
+            if failed is not None:
+                note_failure(failed, self._outcome if is_absorbed else "")
+            if error is not None and not is_absorbed:
                 raise error
-            return False
+            return is_absorbed
         finally:
+            if self._has_begun_step:
+                journal.end_step(self._outcome != "retry")
             del failed, error, entry
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -323,6 +339,8 @@ class agreed(_BlockStatement[Step]):
         self._carried: list[Part] | None = None
         """For a step of several blocks. Each finds here what the one before it has saved, and leaves its own."""
         self._inspect: Inspection | None = None
+        self._is_counted = True
+        """As a step, in the journal."""
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
         if self._skips.kinds:
@@ -345,6 +363,7 @@ class agreed(_BlockStatement[Step]):
             state.parts.append(GeneratorsPart(self._ignore, loop.failures, tries))
         if sys.modules.get("torch"):
             load("_step.progress").open_step(state, loop)
+        self._has_begun_step = self._is_a_step and self._is_counted and journal.begin_step()
         if self._carried is not None:
             for part, earlier in zip(state.parts, self._carried, strict=False):
                 part.resume(earlier)
@@ -356,6 +375,15 @@ class agreed(_BlockStatement[Step]):
             load("_step.progress").close_step(block.state, failed)
         for part in block.state.parts:
             part.end(not failed)
+
+    def _judge(self, team: Team, block: Block, failed: Failed, error: RankError) -> None:
+        assert isinstance(block.state, StepState)
+        if block.state.surroundings is None:
+            super()._judge(team, block, failed, error)
+        else:
+            error._intact = block.state.is_intact(failed.verdict)
+            if error._intact is True:
+                error.args = (str(error).replace(report.NO_CHECKPOINT, " This rank is intact, and can be saved."),)
 
     @staticmethod
     def _take(value: Step, failed: Failed, error: RankError) -> None:

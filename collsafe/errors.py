@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,21 +27,41 @@ class RankError(Exception):
         failures: The causes, by rank. Knock-on errors in peers are left out.
         recoverable: Whether the job can go on. If not, every later block raises on entry.
         updated: Whether the step had already updated the parameters.
+        survivors: The ranks that are known to be alive.
     """
 
     # Class attributes, so that they shadow same-named properties of the class that this one is mixed with.
     failures: tuple[Failure, ...] = ()
     recoverable: bool = True
     updated: bool = False
+    survivors: tuple[int, ...] | list[int] = ()
+    _intact: bool | Callable[[], bool] = False
 
     def __init__(
-        self, message: str = "", failures: Iterable[Failure] = (), *, recoverable: bool = True, updated: bool = False
+        self,
+        message: str = "",
+        failures: Iterable[Failure] = (),
+        *,
+        recoverable: bool = True,
+        updated: bool = False,
+        survivors: Iterable[int] = (),
     ) -> None:
         # Not super(): the next class in line may be any exception, with any constructor.
         self.args = (message,)
         self.failures = tuple(failures)
         self.recoverable = recoverable
         self.updated = updated
+        self.survivors = sorted(survivors)
+
+    @property
+    def intact(self) -> bool:
+        """Whether this rank is known to hold a whole, finite model and optimizer, exactly as after a finished update.
+
+        It can be true only for an error of ``agreed``, ``guard`` or ``rescue``. Ask before training goes on.
+        """
+        if callable(self._intact):
+            self._intact = self._intact()
+        return self._intact
 
     @property
     def ranks(self) -> list[int]:
@@ -59,6 +79,7 @@ class RankError(Exception):
         # The mixed class has no importable name, and the original may have none either.
         plain = next(kind for kind in type(self).__mro__ if globals().get(kind.__name__) is kind)
         state = {"failures": self.failures, "recoverable": self.recoverable, "updated": self.updated}
+        state["survivors"] = self.survivors
         return plain, (str(self),), state
 
 

@@ -70,6 +70,8 @@ def check_replicas(target: object, *, ignore: Iterable[object] | object = ()) ->
         return {holders for holders, n in Counter(str(key).split()[0] for key in sums).items() if n > 1}, total
 
     apart, total = differ(None)
+    for root in roots:
+        load("_step.rest").drifted.add(root) if apart else load("_step.rest").drifted.discard(root)
     if apart:
         # By halves, so that no exchange grows with the number of parameters.
         index = bisect.bisect_left(range(total), True, key=lambda last: bool(differ(last + 1)[0]))

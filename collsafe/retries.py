@@ -79,6 +79,7 @@ class Attempt(Try):
             # The exit closes it too, in case the program holds on to this generator.
             with self._piece.enter_context(contextlib.ExitStack()) as stack:
                 stack.enter_context(running_piece(pieces, each))
+                _pieces.note_shapes(each.batch)
                 yield each.batch, each.share
 
     def _check_same(self, batch: Any) -> None:

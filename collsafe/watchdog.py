@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 import socket
@@ -14,7 +15,7 @@ from . import _settings, _targets
 from ._protocol import diagnosis, exceptions, report, timing
 from ._protocol.messages import Answer, State, Verdict
 from ._protocol.text import duration
-from ._runtime import ending, frames
+from ._runtime import ending, frames, journal
 from ._runtime.backstop import Backstop
 from ._runtime.block import Unwind
 from ._runtime.interrupt import interrupt, withdraw
@@ -112,7 +113,7 @@ class Watchdog:
         clock, tick = AwakeClock(System()), min(timing.TICK, self._timeout / 10)
         beats, beat_at, reported = self._beats, 0.0, False
         while not self._stop.wait(tick):
-            now, debugging = clock.now(), frames.in_debugger(frames.of_thread(self._ident))
+            now, debugging = clock.now(), ending.is_saving or frames.in_debugger(frames.of_thread(self._ident))
             if self._told.is_set() and not isinstance(frames.handled_by(self._ident), RankError):
                 # The program has caught the error and gone on. The verdict goes first, or ``__exit__`` would owe it.
                 self._verdict, self._told, beats = None, threading.Event(), -1
@@ -155,6 +156,8 @@ class Watchdog:
             return
         self._verdict = verdict
         _settings.log.error("collsafe: %s", report.headline(verdict))
+        if journal.is_on():
+            journal.failure(dataclasses.replace(verdict, problem=""))  # The program may catch it, and go on.
 
         def needed() -> bool:
             return not (self._told.is_set() or isinstance(frames.handled_by(self._ident), RankError | Unwind))

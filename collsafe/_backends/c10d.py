@@ -17,9 +17,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import _settings
 from .._protocol import exceptions, timing
 from .._protocol.messages import Answer, Broken, State, Verdict
-from .._runtime import ending, patches, termination
+from .._runtime import ending, journal, patches, termination
 from .._runtime.block import Block, Failed, Unwind
 from .._runtime.job import Job
 from .._runtime.link_errors import link_error
@@ -109,6 +110,9 @@ class TorchJob(Job):
         """An exit must wait for a farewell that another thread has begun."""
         _hook_process()
         ending.watch_for_uncaught(self.rank)
+        journal.join(self.access.job_name, self.rank, self.size)
+        if _settings.latest.journal:
+            termination.defer(self.before_termination)
         tap.install()
         tap.observer = Traffic(self.process)
         patches.on_removal(patches.Patch.TAP, "its job", close_current)
@@ -155,6 +159,7 @@ class TorchJob(Job):
 
     def _release(self) -> None:
         with self.lock:
+            self.process.cut_short = [each.op for each in self.process.backlog]
             spared = {group for each in self.process.teams for group, _ in each.shared.copy()}
             own = {each.sole_backend_group for each in self.process.teams}
             own |= {each.channel.group for each in self.process.open_ops}
@@ -163,6 +168,8 @@ class TorchJob(Job):
     def before_termination(self) -> None:
         for team in self._teams():
             team.end_if_lost()
+        if journal.is_on():
+            journal.terminated()
         if self.state.verdict is not None:
             threading.Event().wait(timing.LAST_WORDS)  # The process exits by itself, once it has printed the error.
 
@@ -184,6 +191,7 @@ class TorchJob(Job):
             ending.teardown_over()
             causes, broken = self.causes_of(error := _error_in_flight()), link_error(error)
             farewell = Answer(0, self.rank, self.host, State.LEFT, causes=causes, broken=broken)
+            journal.close(error)
             retire(self, self._teams(), farewell, may_be_recreated)
             termination.forget(self.before_termination)
             self.access.close(outlast_guests=not (causes or self.state.verdict))

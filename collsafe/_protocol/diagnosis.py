@@ -51,6 +51,10 @@ class Roll:
         return min(least, self.own.still) if self.own.state is State.SYNCING else least
 
     @property
+    def late_hosts(self) -> dict[int, str]:
+        return {rank: self.hosts.get(rank, "") for rank in self.late}
+
+    @property
     def late(self) -> list[int]:
         """The ranks that are being waited for: those with the least evidence that they wait themselves."""
         states = {rank: self.answers[rank].state if rank in self.answers else State.RUNNING for rank in self.team}
@@ -68,7 +72,8 @@ def diagnose(roll: Roll, timeout: float) -> Alarm | Fatal | None:
 def fatal(roll: Roll, found: Iterable[Cause], problem: str) -> Fatal:
     causes = fold([*found, *(cause for answer in roll.answers.values() for cause in answer.causes)])
     places = fold_places({rank: whereabouts(answer) for rank, answer in roll.answers.items()})
-    return Fatal(Verdict(causes, roll.own.path[-1] if roll.own.path else "", places, problem))
+    alive = tuple(sorted(rank for rank, answer in roll.answers.items() if answer.state is not State.LEFT))
+    return Fatal(Verdict(causes, roll.own.path[-1] if roll.own.path else "", places, problem, survivors=alive))
 
 
 def whereabouts(answer: Answer) -> str:

@@ -197,7 +197,10 @@ def _rank_error(kind: type[RankError], verdict: Verdict, text: str, member: Memb
         for rank, host in zip(cause.ranks, cause.hosts, strict=True)
     ]
     failures.sort(key=lambda failure: failure.rank)
-    RankError.__init__(error, text, failures, recoverable=not verdict.problem, updated=UPDATED in verdict.facts)
+    is_updated = UPDATED in verdict.facts
+    RankError.__init__(
+        error, text, failures, recoverable=not verdict.problem, updated=is_updated, survivors=verdict.survivors
+    )
     if kind.__module__ != RankError.__module__:
         for name, value in (member or verdict.causes[0]).attributes:
             if name in _BUILTIN_ATTRIBUTES:

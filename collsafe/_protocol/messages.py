@@ -115,6 +115,8 @@ class Verdict:
     """The exception class to mix in, from the causes' lineage."""
     member_kinds: tuple[str, ...] = ()
     """The classes of a group's members that every rank can raise."""
+    survivors: tuple[int, ...] = ()
+    """The ranks that are known to be alive. Empty if none has been asked."""
 
 
 # Reports

@@ -8,6 +8,7 @@ from .verdict import CAN_SAVE
 
 _MAX_IN_FULL = 3
 _MAX_IN_BRIEF = 8
+NO_CHECKPOINT = " Do not count on a checkpoint that is saved now."
 DIAGNOSES = ("collsafe.errors:DivergenceError", "collsafe.errors:StallError", "collsafe.errors:RankLostError")
 
 
@@ -50,7 +51,7 @@ def render(verdict: Verdict) -> str:
         lines.append(f"... and {len(rest) - _MAX_IN_BRIEF} more, all in the error's .failures")
     lines += [f"{name_ranks(ranks)}: {place}" for place, ranks in verdict.places]
     if verdict.problem and verdict.causes:
-        advice = "" if verdict.problem.endswith(CAN_SAVE) else " Do not count on a checkpoint that is saved now."
+        advice = "" if verdict.problem.endswith(CAN_SAVE) else NO_CHECKPOINT
         lines.append(f"The job cannot go on: {verdict.problem}.{advice}")
     elif detail := verdict.problem.partition("\n")[2]:
         lines.append(detail)

@@ -44,6 +44,8 @@ class Wait:
     on_device: bool = False
     blocked_on: tuple[tuple[Channel, int], ...] = ()
     partners: tuple[int, ...] = ()
+    holds_device: bool = False
+    """The device has come to a collective that has not finished. It is asked that only for the journal."""
 
 
 class Look(NamedTuple):

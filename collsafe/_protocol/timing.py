@@ -60,6 +60,9 @@ OTHER_THREAD_WAIT = 2.0
 """How long another thread may take to come to its first collective, and then to get through it."""
 FORGET_SEND_AFTER = 10.0
 
+TOTALS_INTERVAL = 900.0
+"""How often the journal gets a rank's totals, in case it is killed."""
+
 # The store
 RELAY_WAIT = 1.0
 """After this long a rank asks the store itself, in case its host's relay was stopped."""
@@ -87,6 +90,8 @@ LINGER = 3.0
 """How long a rank waits at exit, after a failure, so that the others can report."""
 LAST_WORDS = 5.0
 """How long SIGTERM is put off after a failure, so that the error gets printed."""
+LEAST_SAVE = 30.0
+"""How long a rescue's save may take, however short the timeout is. torchrun allows no more."""
 RECENT_FAILURE = 60.0
 HOST_WAIT = 2.0
 FAREWELL_WAIT = 5.5

@@ -7,13 +7,14 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..errors import RankError
+from ..errors import DivergenceError, RankError
 from . import hints
 from .messages import Cause, Fact, FailureReport, Final, Handling, Member, RecoveryAck, Verdict
 from .text import MAX_MESSAGE, MAX_TRACEBACK, clip, first_line, name_ranks
 
 UPDATED = Fact("updated")
 """The step's update has finished."""
+UPDATING = Fact("updating")
 DESERTED = "deserted"
 """A kind of fact, with a group's name: a thread waits there, and one of the group's ranks has no thread for it."""
 ANY_GROUP = "*"
@@ -50,6 +51,11 @@ def diagnosed(
         lineage(kind),
         hint=hint,
     )
+
+
+def has_diverged(verdict: Verdict) -> bool:
+    """In a way that could not be mended."""
+    return bool(verdict.problem) and any(each.lineage[:1] == lineage(DivergenceError)[:1] for each in verdict.causes)
 
 
 def still_handling(handling: Mapping[int, Handling | None]) -> tuple[list[int], str]:
@@ -118,6 +124,7 @@ def draft(block: str, reports: Sequence[FailureReport], found: Iterable[Cause] =
         fold_places({report.rank: report.place for report in reports if report.rank not in raised}),
         problem or next(problems, ""),
         tuple(sorted({fact for report in reports for fact in report.facts} | deserted)),
+        survivors=tuple(sorted(report.rank for report in reports)),
     )
 
 

@@ -54,6 +54,10 @@ class TrainingState:
         """How far this rank's step had come when it stopped."""
         return ()
 
+    def memory(self) -> dict[str, int]:
+        """The device's figures."""
+        return {}
+
     def discard(self, facts: Collection[Fact]) -> str:
         """Undo the failed step, given the facts of all ranks. Returns why that cannot be done, or nothing."""
         return ""

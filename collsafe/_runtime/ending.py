@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
 from typing import NoReturn
 
@@ -18,7 +18,7 @@ from .. import _settings
 from .._protocol import exceptions, report, timing
 from .._protocol.messages import Verdict
 from .._protocol.text import duration
-from . import frames, patches
+from . import frames, journal, patches
 
 EXIT_STATUS = 70
 """The status of a process that collsafe had to end (EX_SOFTWARE)."""
@@ -28,13 +28,15 @@ before_exit: list[Callable[[], None]] = []
 _rank: int | None = None
 _teardown: threading.Event | None = None
 _exiting = False
+is_saving = False
+"""While it is set, only the save's own deadline ends the process."""
 
 
 def end_process(text: str) -> NoReturn:
     """Print, flush and exit, even if the stuck thread holds the lock of a stream."""
     _within(timing.FLUSH_WAIT, _flush)
     _within(timing.FLUSH_WAIT, lambda: os.write(2, f"{text}\n".encode(errors="backslashreplace")))
-    for step in list(before_exit):
+    for step in (*before_exit, lambda: journal.close(None)):
         _within(timing.LAST_STEP_WAIT, step)
     os._exit(EXIT_STATUS)
 
@@ -55,18 +57,33 @@ def _within(seconds: float, step: Callable[[], object]) -> None:
         thread.join(seconds)
 
 
-def end_unless(done: threading.Event, ident: int, seconds: float, reason: str, text: str = "") -> None:
+def end_unless(
+    done: threading.Event, ident: int, seconds: float, reason: str, text: str = "", is_final: bool = False
+) -> None:
     """End the process if ``done`` is not set in time. Thread ``ident`` is the one that should have set it."""
 
     def reap() -> None:
         while not done.wait(min(seconds, threading.TIMEOUT_MAX)):
             frame = frames.of_thread(ident)
-            if not frames.in_debugger(frame):
+            if not frames.in_debugger(frame) and (is_final or not is_saving):
                 ending = f"collsafe: {reason} after {duration(seconds)}. Ending the process with status {EXIT_STATUS}."
                 end_process("\n".join(filter(None, [text, ending, frames.stack(frame).rstrip()])))
 
     with contextlib.suppress(RuntimeError):
         threading.Thread(target=reap, name="collsafe-reaper", daemon=True).start()
+
+
+@contextlib.contextmanager
+def saving(seconds: float, text: str) -> Iterator[None]:
+    """``text`` is the error that a save which hangs would hide."""
+    global is_saving
+    done, is_saving = threading.Event(), True
+    end_unless(done, threading.get_ident(), seconds, "the rescue's save had not returned", text, is_final=True)
+    try:
+        yield
+    finally:
+        is_saving = False
+        done.set()
 
 
 def watch_for_uncaught(rank: int) -> None:

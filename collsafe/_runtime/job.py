@@ -13,7 +13,7 @@ from .. import _settings
 from .._protocol import exceptions, report
 from .._protocol.machine import Health, JobState, StateMachine
 from .._protocol.messages import Cause, Verdict
-from . import ending
+from . import ending, journal
 from .block import Unwind
 from .link_errors import link_error
 from .system import System
@@ -84,6 +84,8 @@ class Job:
         for thread in self._users():
             self._make_raise(thread, verdict)
         _settings.log.error("collsafe: rank %d cannot go on: %s", self.rank, report.headline(verdict))
+        if journal.is_on():
+            journal.failure(verdict)
         self.has_ended.set()
         self.wake()
         before_release()

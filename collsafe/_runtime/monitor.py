@@ -6,7 +6,7 @@ import math
 import queue
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._protocol import diagnosis, timeouts, timing
@@ -14,7 +14,7 @@ from .._protocol.messages import Answer, Fatal, State, Verdict
 from .._protocol.text import duration, name_block, printable
 from .._protocol.timeouts import Look, Wait
 from .._settings import log
-from . import frames, processes, source
+from . import frames, journal, processes, source
 from .block import Block
 from .job import Job
 from .system import AwakeClock
@@ -45,6 +45,8 @@ class Lookout:
         thread.handled()
         if idle > timing.TICK and self._effort != (effort := processes.effort(thread.native_id)):
             self._effort, self._worked_at = effort, now
+        if journal.is_on():
+            journal.sample(wait.state in (State.EXIT, State.BLOCKED) or wait.holds_device)
         timeout = blocks[-1].timeout if blocks else wait.timeout or self._job.ambient_timeout
         return Look(now, wait, idle, still, timeout, bool(thread.blocks), thread.broken)
 
@@ -80,13 +82,16 @@ class Lookout:
                 f"rank {rank} has been busy or stuck{where} for {duration(look.idle)}. The timeout of "
                 f"{duration(look.timeout or 0)} limits only how long peers wait, so that is no error by itself. "
                 "To limit busy time, use collsafe.Watchdog.\n"
-                f"Stack (most recent call last):\n{frames.stack(frames.of_thread(thread.ident)).rstrip()}"
+                f"Stack (most recent call last):\n{frames.stack(frames.of_thread(thread.ident)).rstrip()}",
+                {rank: self._job.host},
             )
 
 
-def warn(text: str) -> None:
+def warn(text: str, late: Mapping[int, str] | None = None, seconds: float = 0.0) -> None:
+    """Of a long wait for the ranks in ``late``, each with its host."""
     if text:
         log.warning("collsafe: %s", printable(text))
+        journal.wait(text, late or {}, seconds)
 
 
 class Monitor:

@@ -5,6 +5,7 @@ A back end says how a vote is cast, how the ranks get level again after a failur
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Callable
 from typing import Protocol
@@ -15,7 +16,8 @@ from .._protocol.machine import Health, Round, StateMachine
 from .._protocol.messages import Broken, Fact, FailureReport, Print, RecoveryAck, Verdict
 from .._settings import log
 from ..errors import DivergenceError
-from .block import Block, Failed, Unwind
+from . import journal
+from .block import Block, Failed, Unwind, is_about_memory
 from .job import Job
 
 
@@ -135,7 +137,9 @@ class Agreement:
 
     def _report(self, block: Block, problem: str = "") -> FailureReport:
         facts = tuple(block.state.facts())  # First, since a Ctrl-C that comes meanwhile must not lose the causes.
-        if isinstance(own := self.thread.original, DivergenceError) and (inner := exceptions.verdict_of(own)):
+        if (own := self.thread.original) is not None and journal.is_on() and is_about_memory(own):
+            facts += (Fact(journal.MEMORY, json.dumps([block.state.memory(), journal.run().shapes]), str(self.rank)),)
+        if isinstance(own, DivergenceError) and (inner := exceptions.verdict_of(own)):
             problem = problem or inner.problem  # That of ``check_replicas``, which ends no job by itself.
         return FailureReport(self.rank, self.thread.causes, self.thread.whereabouts, problem, facts)
 

@@ -24,7 +24,7 @@ received = threading.Event()
 
 def defer(step: Callable[[], object]) -> None:
     """``step`` runs in a thread before the signal takes effect, and must have a bound. The latest runs first."""
-    _steps.append(step)
+    _steps.extend([step] * (step not in _steps))
     _install()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import importlib
 import pkgutil
@@ -29,6 +30,15 @@ class Served(NamedTuple):
 
 
 Reader = Callable[[FrameType], Served]
+
+
+class Holding(enum.IntEnum):
+    """How much of a model one rank has."""
+
+    PART = 0
+    WEIGHTS = 1
+    """All of those, but only a part of the optimizer's state."""
+    ALL = 2
 
 
 class Copy(NamedTuple):
@@ -107,6 +117,10 @@ class Framework:
     def copies(self) -> Iterable[Copy]:
         """What it keeps equal on several ranks, apart from DTensors. Between steps."""
         return ()
+
+    def holding(self) -> Holding:
+        """If its ranks are all there are."""
+        return Holding.PART
 
     def limit(self, after_backward: bool) -> str:
         """Why no step of this setup can be put back exactly, or nothing. The same on every rank."""

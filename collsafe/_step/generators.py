@@ -107,5 +107,8 @@ class GeneratorsPart(Part):
 
     def rewind(self) -> None:
         vars(self._failures).update(self._before)
+        self.restore()
+
+    def restore(self) -> None:
         for generator, state in self._saved:
             generator.put(state)

@@ -14,6 +14,8 @@ class Loop:
     def __init__(self) -> None:
         self.failures = Failures()
         self.window: dict[int, tuple[int, int]] = {}
+        self.rest: Any = None
+        """The state before the accumulation window, while one is open."""
         self.begin_epoch(None, [])
 
     def begin_epoch(self, epoch: object, others: list[Any]) -> None:

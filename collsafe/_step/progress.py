@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from .. import _pieces
 from .._runtime import patches
 from .._runtime.interrupt import calls_users_code
 from .._runtime.patches import Patch
 from .._torch import devices
 from .._torch.internals import never_compiled
-from . import framework, gradients, updates, wrappers
+from . import framework, gradients, rest, updates, wrappers
 from .loop import Loop
 from .scaler import ScalerPart
 from .state import StepState
@@ -49,9 +50,16 @@ def _surroundings() -> list[Surroundings]:
     return [state.surroundings for state in updates.thread.steps if state.surroundings is not None]
 
 
+def _before_pass() -> None:
+    for state in updates.thread.steps:
+        if state.keeper is not None:
+            state.keeper.before_pass()
+
+
 def open_step(state: StepState, loop: Loop | None) -> None:
     """Without a ``loop``, nothing but the target is followed."""
     install()
+    _before_pass()
     # A loader's worker has a copy of every model, and trains none.
     if loop is not None and torch.utils.data.get_worker_info() is None and not devices.is_lost_by_fork():
         state.surroundings = Surroundings(
@@ -77,6 +85,11 @@ def _running(wrapper: Any, method: str, args: Any, kwargs: Any) -> list[Callable
         state.saves.of(wrapper).running(method, args, kwargs)
     if not isinstance(wrapper, torch.nn.Module):
         return []
+    if updates.thread.steps:
+        _pieces.note_shapes({**dict(enumerate(args)), **kwargs}, replaces=False)
+    if method != "step":
+        _before_pass()
+        rest.has_run_since = True
     return [after for each in _surroundings() if (after := each.running(wrapper))]
 
 

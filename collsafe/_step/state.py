@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._imports import load
 from .._protocol import exceptions
-from .._protocol.messages import Fact, Print
-from .._protocol.verdict import CAN_SAVE, UPDATED
+from .._protocol.messages import Fact, Print, Verdict
+from .._protocol.verdict import CAN_SAVE, UPDATED, UPDATING
 from .._runtime.block import Block, TrainingState
 from .._runtime.team import Team
 from .ignored import ids_of
@@ -19,9 +20,10 @@ from .saves import Saves
 if TYPE_CHECKING:
     import torch
 
+    from .keeper import Keeper
     from .surroundings import Surroundings
 
-_UPDATING, _UPDATES = Fact("updating"), "updates"
+_UPDATES = "updates"
 
 Inspection = Callable[[Callable[[], None]], None]
 """Runs before the vote on an update, and may raise. It is given a function that waits for the other ranks."""
@@ -49,6 +51,9 @@ class TargetState(TrainingState):
     def gathered(self) -> set[int]:
         found: set[int] = load("_step.inventory").gathered()
         return found
+
+    def memory(self) -> dict[str, int]:
+        return dict(load("_torch.devices").memory_figures()) if sys.modules.get("torch") else {}
 
     def prints(self, facts: Collection[Fact]) -> Iterable[Print]:
         if not sys.modules.get("torch"):
@@ -84,6 +89,7 @@ class StepState(TargetState):
         self.before_backward: Callable[[], None] | None = None
         self.inspect: Inspection | None = None
         self.surroundings: Surroundings | None = None
+        self.keeper: Keeper | None = None
         self.updating = False
         self.updates: dict[tuple[int, ...], int] = {team.ranks: 0}
         """By the ranks that took them."""
@@ -103,9 +109,26 @@ class StepState(TargetState):
     def wrote(self, tensors: Sequence[torch.Tensor], alike_on: tuple[int, ...]) -> None:
         if self.surroundings is not None:
             self.surroundings.wrote(tensors, alike_on)
+        if self.keeper is not None:
+            self.keeper.wrote(tensors)
 
     def _replicas(self, facts: Collection[Fact]) -> Iterable[Any]:
         return self.surroundings.replicas(facts) if self.surroundings else super()._replicas(facts)
+
+    def is_intact(self, verdict: Verdict) -> bool | Callable[[], bool]:
+        """For a step that has failed. If the ranks could not discard it, this puts the buffers back."""
+        assert self.surroundings is not None
+        rest, size = load("_step.rest"), len(self.team.ranks)
+        if not verdict.problem:
+            later: Callable[[], bool] = rest.when_asked(self.roots(), verdict, size, self.surroundings.is_at_rest)
+            return later
+        roots, is_updating = self.roots() or rest.all_roots(), self.updating or self.updated_in_backward
+        with contextlib.suppress(RuntimeError):  # The device may have failed, and that must not hide the error.
+            if rest.doubt(roots, verdict, is_updating, self.surroundings.rest):
+                return False
+            is_whole = rest.holding(roots, size, False) is rest.Holding.ALL
+            return is_whole and not (self.surroundings.put_back(roots) or rest.non_finite(roots))
+        return False
 
     def harm(self) -> Callable[[TrainingState], bool]:
         if not sys.modules.get("torch"):
@@ -136,7 +159,7 @@ class StepState(TargetState):
             yield Fact(_UPDATES, str(count), "" if ranks == self.team.ranks else str(hash(ranks)))
         own = {
             BACKWARD: self.backward_began,
-            _UPDATING: self.updating or self.updated_in_backward,
+            UPDATING: self.updating or self.updated_in_backward,
             UPDATED: any(self.updates.values()),
         }
         yield from (fact for fact, holds in own.items() if holds)
@@ -145,7 +168,7 @@ class StepState(TargetState):
 
     def discard(self, facts: Collection[Fact]) -> str:
         facts = frozenset(facts)
-        if _UPDATING in facts:
+        if UPDATING in facts:
             return "the failure came during the update, so the weights and the optimizer's state are half-changed"
         counts = [each.owner for each in facts if each.kind == _UPDATES]
         if len(counts) > len(set(counts)):

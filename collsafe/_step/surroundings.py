@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .._protocol.messages import Fact
 from .._protocol.verdict import UPDATED
 from .._torch import survey
-from . import framework, gradients, ignored, inventory, replicas, wrappers
+from . import framework, gradients, ignored, inventory, replicas, rest, wrappers
 from .buffers import SavedBuffers
 from .loop import Loop
 from .marks import Marks, mark
@@ -56,8 +56,10 @@ class Surroundings(Part):
         self._marks = Marks(inventory.tensors_in(everything) + loose)
         self._gradients = gradients.Gradients(_weights_in(loop.others), loop.window)
         self._buffers, self._schedules = SavedBuffers(everything, not loop.has_passed), SavedSchedules()
+        self._own_rest, earlier = rest.Rest(self._buffers, self._marks), loop.rest
+        self.rest = earlier if earlier is not None and earlier.updates == rest.updates else self._own_rest
         self._written: Written | None = None
-        self._in_ddp = self._had_backward = False
+        self._in_ddp = self._had_backward = self._has_dropped = False
         self._runs = Runs(ranks, saves)
         self._have_broadcast: dict[int, nn.Module] = {}
         self._private: dict[int, Any] = {}
@@ -144,6 +146,8 @@ class Surroundings(Part):
     def end(self, passed: bool) -> None:
         self._buffers.learn(lambda: self._ignored, self._written or ())
         self._loop.has_passed |= passed
+        is_open = self.rest.updates == rest.updates and (self._had_backward or self.rest is not self._own_rest)
+        self._loop.rest = self.rest if is_open and (passed or not self._has_dropped) else None
         if self._had_backward and passed:
             self._gradients.pass_on(_weights_in(self._loop.others))
 
@@ -215,6 +219,7 @@ class Surroundings(Part):
     def discard(self, facts: Collection[Fact]) -> None:
         left_alone = self._left_alone()
         if BACKWARD in facts:
+            self._has_dropped = True
             self._drop_gradients(left_alone)
         self._runs.discard(facts)
         if UPDATED not in facts:
@@ -233,6 +238,19 @@ class Surroundings(Part):
         for leaf in self._outside():
             if id(leaf) in dropped and id(leaf) not in left_alone:
                 leaf.grad = None
+
+    @property
+    def is_at_rest(self) -> bool:
+        """After the discard: whether the buffers are those of a finished update."""
+        is_put_back = self._buffers is self.rest.buffers
+        return is_put_back if self.rest.updates == rest.updates else not rest.has_run_since
+
+    def put_back(self, roots: Sequence[nn.Module]) -> str:
+        """When the ranks cannot discard the step together. Returns why this one cannot by itself."""
+        flaw = rest.put_back(roots, self.rest, self._written or (), self._left_alone())
+        if not flaw and self.rest.updates == rest.updates:
+            self._schedules.restore(self._left_alone())
+        return flaw
 
     def replicas(self, facts: Collection[Fact]) -> Iterator[Any]:
         constant = () if UPDATED in facts else self._buffers.uncopied() & ignored.ids_of(self._have_broadcast.values())

@@ -13,7 +13,7 @@ import torch
 from .._runtime import frames
 from .._runtime.interrupt import calls_users_code
 from .._runtime.team import Team
-from . import groups, harm, inventory
+from . import groups, harm, inventory, rest
 from .state import StepState
 
 _Voters = list[tuple[StepState, Team]]
@@ -98,10 +98,14 @@ def _begin(updater: object) -> _Voters:
 
 
 def _end(voters: _Voters) -> None:
+    rest.note_update()
     for state, team in voters:
         state.updates[team.ranks] += 1
         state.updating = False
         state.saves.forget()
+    for keeper in {state.keeper for state, _ in voters}:
+        if keeper is not None:
+            keeper.after_update()
 
 
 def around_update(plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,3 +146,5 @@ def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tup
 def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if thread.stepping and thread.stepping[-1].optimizer is optimizer:
         _end(thread.stepping.pop().voters)
+    else:
+        rest.note_update()

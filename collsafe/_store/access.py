@@ -51,6 +51,11 @@ class StoreAccess:
         with contextlib.suppress(StoreLost), self.brief_connection(timing.PROBE_WAIT) as store:
             self._identity = store.claim(_IDENTITY, self._token)
 
+    @property
+    def job_name(self) -> str:
+        """The same on all ranks. The store of torchrun's agent outlives a restart."""
+        return f"{self._identity[:12].decode(errors='replace')}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+
     def connect(self, waker: Waker, patience: Patience) -> Store:
         return Store(functools.partial(self._open, waker), patience, self._system.now, self._check_mended)
 
@@ -73,11 +78,14 @@ class StoreAccess:
                 self._rank,
             )
 
+    def brief_connection(self, seconds: float = timing.REPLY_WAIT) -> contextlib.AbstractContextManager[Store]:
+        return self.connection(patient_for(seconds, self._system.now))
+
     @contextlib.contextmanager
-    def brief_connection(self, seconds: float = timing.REPLY_WAIT) -> Iterator[Store]:
+    def connection(self, patience: Patience) -> Iterator[Store]:
         with (
             contextlib.closing(self._system.waker()) as waker,
-            contextlib.closing(self.connect(waker, patient_for(seconds, self._system.now))) as store,
+            contextlib.closing(self.connect(waker, patience)) as store,
         ):
             yield store
 

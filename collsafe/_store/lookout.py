@@ -104,7 +104,8 @@ class TeamLookout:
         lost = set(own.gone) & set(ranks)
         if self._offline.may_probe(look.now):
             lost |= self._operations.closed_by([rank for rank in ranks[:MAX_PROBED] if rank != own.rank])
-        self._act(self._offline.missing(look, own, ranks, lost, where, _settings.latest.warn_after))
+        outcome = self._offline.missing(look, own, ranks, lost, where, _settings.latest.warn_after)
+        self._act(outcome) if isinstance(outcome, Verdict) else warn(outcome, dict.fromkeys(ranks, ""), look.waited)
 
     def store_is_lost(self, reason: str, farewell: Answer | None) -> None:
         if self._team.job.state.ended or not self._offline.is_waiting(self.look(), is_store_lost=True):

@@ -70,6 +70,8 @@ class StoreMonitor(Monitor):
         self._signed: Keys | None = None
         """The keys that it has signed up under, whether or not all ranks have."""
         self._call: rollcall.Call | None = None
+        self._late: dict[int, str] = {}
+        """As its last call found them."""
         self._opened_round = 0
         """The index of the last event that all ranks must have read before they file for its round."""
         self._trouble: Exception | None = None
@@ -233,7 +235,7 @@ class StoreMonitor(Monitor):
                 self.comparisons.heard(body)
             team.thread.waker.wake()
         elif isinstance(body, Notice):
-            warn(self._roll_calls.heard_notice(now, body))
+            warn(self._roll_calls.heard_notice(now, body), self._late, body.idle)
         elif isinstance(body, HostLeaving):
             self.host_leaving = event
         else:
@@ -383,7 +385,8 @@ class StoreMonitor(Monitor):
             text = self._roll_calls.conclude(roll, look, settings.warn_after, settings.grace)
             if self.comparisons is not None:
                 self.comparisons.conclude(roll, call.index)
-        warn(text)
+        self._late = roll.late_hosts
+        warn(text, self._late, roll.idle)
 
     # Leaving
 

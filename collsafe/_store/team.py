@@ -33,7 +33,7 @@ class StoreTeam(Agreement):
         operations_of: Callable[[Agreement], Operations],
     ) -> None:
         super().__init__(job, name, job.rank, ranks)
-        self._operations = operations_of(self)
+        self.access, self._operations = access, operations_of(self)
         self._ledger = self._operations.ledger
         self.monitor = StoreMonitor(self, self._operations, access)
         self.strictness = Strictness(self, self._ledger, self.monitor, access)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from .._protocol import timing
 from .._protocol.ledger import MAX_OPS, Ledger
 from .._protocol.ops import Channel
+from .._runtime import journal
 from . import captures, cuda, devices, groups
 from .open_ops import Queued
 
@@ -33,7 +34,7 @@ class Backlog:
         self._queues: dict[Channel, deque[Queued]] = {}
         self._by_work: dict[int, Sequence[Queued]] = {}
         self._spent: list[object] = []
-        self._is_blind = False
+        self._is_blind = self.holds_device = False
 
     def __iter__(self) -> Iterator[Queued]:
         return iter([open_op for queue in self._queues.values() for open_op in queue])
@@ -102,6 +103,7 @@ class Backlog:
         """Without the job's lock, so that issuing never waits for a query."""
         with self._lock:
             ends = [[(open_op, open_op.end) for open_op in queue] for queue in self._queues.values()]
+        self.holds_device = False
         if not (ends or self._spent) or self.device is None:
             return
         with captures.held_off() as may_ask:
@@ -110,6 +112,12 @@ class Backlog:
                 return
             torch.accelerator.set_device_index(self.device.index)  # Or this thread would set up device 0.
             last_done = [_last_finished(each) for each in ends]
+            if journal.is_on():
+                firsts = (
+                    next((op for op, _ in each if not done or op.op.order > done.op.order), None)
+                    for each, done in zip(ends, last_done, strict=True)
+                )
+                self.holds_device = any(devices.has_finished(each.begun) for each in firsts if each is not None)
             with self._lock:
                 for open_op in filter(None, last_done):
                     self._finish_up_to(open_op)

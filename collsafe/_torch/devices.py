@@ -78,17 +78,35 @@ def ready_for_stand_ins(device: torch.device | None) -> Iterator[None]:
 def free_stream(device: torch.device, patience: float) -> torch.Stream | None:
     """A stream that nothing holds up. New ones come from a small pool, so one may be a stream that is in use."""
     stream = torch.Stream(device)
+    return stream if comes_to_its_end(stream, patience) else None
+
+
+def comes_to_its_end(stream: torch.Stream, patience: float) -> bool:
     reached, deadline = stream.record_event(), time.monotonic() + patience
     while not reached.query():
         if time.monotonic() > deadline:
-            return None
+            return False
         time.sleep(timing.SOON)  # A wait for the event would have no bound.
-    return stream
+    return True
 
 
 def empty_cache(device: torch.device) -> None:
     """A backend allocates for itself, outside torch's cache. Freeing waits for all of the device's streams."""
     module_of(device).empty_cache()
+
+
+def memory_figures() -> dict[str, int]:
+    """In bytes, as far as the accelerator tells them."""
+    kind = torch.accelerator.current_accelerator()
+    if (device := kind and current(kind)) is None:
+        return {}
+    module, found = module_of(device), {}
+    for name in ("memory_allocated", "max_memory_allocated", "memory_reserved"):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            found[name.replace("memory_", "")] = int(getattr(module, name)())
+    with contextlib.suppress(AttributeError, RuntimeError):
+        found["total"] = int(module.get_device_properties(device).total_memory)
+    return found
 
 
 def drain(device: torch.device, only: Iterable[torch.Stream] | None = None) -> None:

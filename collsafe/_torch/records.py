@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from .._protocol.ledger import Ledger
 from .._protocol.messages import Broken
-from .._protocol.ops import ANY_SOURCE, NOBODY
+from .._protocol.ops import ANY_SOURCE, NOBODY, Op
 from .._runtime.job import Job
 from .._runtime.team import Agreement
 from .._store.strict import Strictness
@@ -26,6 +26,8 @@ class ProcessRecord:
         self.job, self.world = job, weakref.ref(world)
         self.open_ops, self.backlog, self.background = OpenOps(), Backlog(job.lock), Background()
         self.order = 0
+        self.cut_short: list[Op] = []
+        """What was unfinished on the device when the groups were aborted. All that followed it has run on garbage."""
         self.unseen: set[str] = set()
         """The groups on which some operation has passed the ledgers by."""
         self.teams: tuple[TeamRecord, ...] = ()

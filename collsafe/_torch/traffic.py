@@ -34,6 +34,10 @@ class Traffic:
     def __init__(self, process: ProcessRecord) -> None:
         self._process, self._job = process, process.job
 
+    @property
+    def process(self) -> ProcessRecord:
+        return self._process
+
     def is_filling(self) -> bool:
         return any(_is_filling(record, threading.get_ident()) for record in self._process.teams)
 

@@ -78,6 +78,7 @@ class Waits:
             expiring=max(map(is_expiring, unfinished), default=0),
             operation=describe(awaited[0].op) if awaited else "",
             on_device=on_device,
+            holds_device=backlog.holds_device,
             blocked_on=known if is_certain else (),
             partners=EVERYONE if partners.issuperset(record.team.ranks) else tuple(sorted(partners)),
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from . import demo, drill, run, selftest
+from . import demo, drill, report, run, selftest
 from ._version import version
 
 
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("demo", demo), ("run", run), ("drill", drill), ("selftest", selftest)):
+    for name, module in (("demo", demo), ("run", run), ("report", report), ("drill", drill), ("selftest", selftest)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(execute=module.execute, parser=command)

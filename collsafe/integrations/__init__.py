@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from .. import _settings
 from .._backends.choice import is_communicator
@@ -39,6 +39,9 @@ def guard(
     check_replicas: int = 0,
     retry: Kinds = (),
     cut: Cut | None = None,
+    rescue: bool = False,
+    stop_on: int | Iterable[int] = (),
+    on_incident: Callable[[dict[str, Any]], object] | None = None,
 ) -> _T:
     """Put a framework's training steps inside ``agreed`` blocks, and return ``obj``.
 
@@ -57,9 +60,12 @@ def guard(
         retry: Exception classes. A trainer's step or evaluation batch that fails on one is tried again in 2, 4 and then
             8 pieces. After that, ``skip`` applies.
         cut: ``cut(batch, n)`` gives at most ``n`` pieces, in place of the cutting by rows.
+        rescue: When the job must end, write a checkpoint of the trainer's last update, as ``collsafe.rescue`` does.
+        stop_on: Signals. When any rank gets one, all ranks of a trainer write a checkpoint after one step, and stop.
+        on_incident: Called on one rank with the journal's record of each incident, whether or not there is a journal.
     """
     given = (timeout, strict, skip, max_skips, nonfinite, locate, ignore, check_replicas, retry, cut)
-    options = Options(name or "step", *given)
+    options = Options(name or "step", *given, rescue, stop_on, on_incident)
     if is_communicator(obj):
         if name is not None or options != Options("step", *list((guard.__kwdefaults__ or {}).values())[1:]):
             raise TypeError("guard takes no options for a communicator. Give them to the block: agreed(comm, ...)")

@@ -9,6 +9,7 @@ from typing import Any
 import deepspeed
 import torch
 
+from .._runtime import journal
 from .._settings import log
 from .._step import progress
 from .._step.frameworks.deepspeed import is_pipeline
@@ -19,8 +20,13 @@ from ._wrapping import attach, wrap
 
 
 def guard(engine: Any, options: Options) -> None:
-    if options.retry:
-        raise TypeError("guard cannot retry for an engine, since the loop is yours. Use collsafe.attempts(engine, ...)")
+    if options.retry or options.rescue or options.stop_on:
+        raise TypeError(
+            "guard cannot retry, rescue or stop for an engine, since the loop is yours. "
+            "Use collsafe.attempts, collsafe.rescue or collsafe.together there."
+        )
+    journal.listeners.pop(engine, None)
+    journal.listeners.update({engine: options.on_incident} if options.on_incident else {})
     if not hasattr(engine, "_collsafe"):
         require(engine, ["_take_model_step", "micro_steps"], "deepspeed", deepspeed.__version__, "0.18 to 0.20")
         progress.install()  # First, since the guard keeps the methods that it finds.
@@ -65,6 +71,7 @@ class _Guard:
 
     def _train_batch(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         engine, health, skipped = self._engine, self.health, self._engine.skipped_steps
+        journal.begin_step(engine.global_steps)
         with (
             self.options.step(engine, "train_batch", health.before_update) as step,
             health.forward(engine.module, None, engine.micro_batches if engine.is_last_stage() else 0),
@@ -77,6 +84,7 @@ class _Guard:
     def _end_step(self, dropped: bool | None) -> None:
         engine = self._engine
         self.health.end_step(engine, dropped)
+        journal.end_step()
         self._steps += 1
         self.options.compare_replicas(engine, self._steps)
         if self._steps % (engine.steps_per_print() or 1) == 0 and (share := self.health.take_share()):
@@ -102,6 +110,7 @@ class _Guard:
             with self.options.run(engine, "evaluation"):
                 return plain(*args, **kwargs)
         self._carried.clear()
+        journal.begin_step(engine.global_steps)
         with (
             self.options.step(engine, f"{self.options.name} (forward)", None, self._carried) as step,
             self.health.forward(engine.module, dict([*enumerate(args), *kwargs.items()])),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import socket
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,8 +12,10 @@ from torch import nn
 
 from .. import finite
 from .._exchange import add_up, team_of
+from .._pieces import note_shapes
 from .._protocol.sums import Key
 from .._protocol.text import clip, printable
+from .._runtime import journal
 from .._settings import log, seconds
 from ._evidence import NO_LABELS, Batch, Extremes, watching_gradients, watching_outputs
 from ._options import Options
@@ -53,6 +56,7 @@ class Health:
     @contextlib.contextmanager
     def forward(self, model: nn.Module, inputs: object, losses: int = 1) -> Iterator[None]:
         """Around a micro-batch. Its loss counts from now, so that the share does not depend on how far a peer got."""
+        note_shapes(inputs)
         if not self.is_on:
             yield
             return
@@ -127,7 +131,7 @@ class Health:
         if kind not in self._reported:
             self._notices.setdefault(kind, text)
 
-    def end_step(self, target: object, dropped: bool | None = None) -> None:
+    def end_step(self, target: object, dropped: bool | None = None, trains: bool = True) -> None:
         """On every rank. ``dropped``: whether the scaler or ZeRO dropped the update. None if none was due."""
         if not self.is_on:
             return
@@ -144,12 +148,23 @@ class Health:
                 f"the loss scaler or ZeRO has dropped {_DROPPED_UPDATES} updates in a row for non-finite gradients, "
                 "so the model is not learning. Try bfloat16 or a lower learning rate",
             )
-        own: dict[Key, float] = {_LOSSES: self._losses, _FLAWED: self._flawed}
+        own: dict[Key, float] = {_FLAWED: self._flawed} if self._flawed else {}
+        own[_LOSSES] = self._losses
         own |= {f"{_NOTICE}{kind}": 1.0 for kind in self._notices}
         notices, self._notices, self._losses, self._flawed, self._batch = self._notices, {}, 0, 0, Batch()
         team, timeout = team_of(target), self.options.timeout
         sums = add_up(team, "the health check", lambda: own, None if timeout is None else seconds(timeout))
-        self._window = self._window[0] + sums.pop(_FLAWED).total, self._window[1] + sums.pop(_LOSSES).total
+        flawed = sums.pop(_FLAWED, None)
+        self._window = self._window[0] + (flawed.total if flawed else 0), self._window[1] + sums.pop(_LOSSES).total
+        # One that was raised is on record as that.
+        if (
+            flawed
+            and flawed.first == team.rank
+            and journal.is_on()
+            and (self.options.nonfinite == "warn" or not trains)
+        ):
+            message = f"{flawed.total:.0f} of the losses, on {flawed.ranks} of the ranks, had NaN or Inf"
+            journal.record("nonfinite", {team.rank: socket.gethostname()}, cause="NonFiniteError", message=message)
         for key, found in sorted(sums.items()):
             kind = str(key).removeprefix(_NOTICE)
             if found.first == team.rank and kind.partition(",")[0] not in self._reported:

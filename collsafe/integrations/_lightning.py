@@ -9,7 +9,11 @@ from typing import Any
 
 import torch
 
+from .._runtime import journal
 from .._step.part import Part
+from ..rescues import RescueInfo, Saved
+from . import _lightning_rescue
+from ._ending import Run
 from ._health import Health
 from ._lightning_retries import Retries
 from ._options import Options, require
@@ -26,6 +30,10 @@ def guard(trainer: Any, options: Options) -> None:
         attach(trainer, "_collsafe", _Guard(trainer))
         attach(trainer, "_run_stage", trainer._collsafe)
     trainer._collsafe.options = options
+
+
+class _Stopped(Exception):
+    """``should_stop`` would end the epoch, and a checkpoint from there would pass over the rest of its batches."""
 
 
 class _Guard:
@@ -57,11 +65,37 @@ class _Guard:
             *self._retries.methods(),
         ]
         self._skipped = self._rest_of_window = False
-        with wrapped(methods), self.options.run(self._target(), str(trainer.state.fn.value)):
-            try:
-                return type(trainer)._run_stage(trainer)
-            finally:
-                del self._retries  # It holds batches.
+        self._skips = self._retried = 0
+        options, fits = self.options, trainer.state.fn.value == "fit"
+        if fits and (options.rescue or options.stop_on):
+            _lightning_rescue.folder_of(trainer)
+            methods.append((trainer._logger_connector, "on_batch_end", self._end_batch))
+        block = options.run(self._target(), str(trainer.state.fn.value), save=self._rescue if fits else None)
+        self._run, self._position = Run(block, options.stop_on if fits else ()), dict[str, Any]()
+        try:
+            with options.listening(self), self._run.running(), wrapped(methods):
+                try:
+                    return type(trainer)._run_stage(trainer)
+                except _Stopped:
+                    trainer.should_stop = True
+                    trainer.fit_loop.on_run_end()
+        finally:
+            journal.end_step(counts=False)
+            del self._retries, self._run  # They hold batches and buffers.
+
+    def _rescue(self, info: RescueInfo) -> Saved:
+        return _lightning_rescue.save(self._trainer, self._run, info, self._position)
+
+    def _end_batch(self, plain: Callable[..., Any]) -> None:
+        """Just after the place where Lightning writes its own checkpoints."""
+        trainer = self._trainer
+        plain()
+        if trainer.training and not trainer.fit_loop._should_accumulate():
+            self._position = _lightning_rescue.position_of(trainer) if self._run.rescues else {}
+            self._run.settle()
+            if self._run.is_signalled(self._target(), trainer.global_step):
+                _lightning_rescue.write_with_all(trainer, "stop", _lightning_rescue.position_of(trainer))
+                raise _Stopped
 
     def _save_checkpoint(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.options.compare_replicas(self._target())
@@ -80,15 +114,19 @@ class _Guard:
         trainer = self._trainer
         updates = not (trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
         before = self._drops() if updates and health.is_on else None
+        journal.begin_step(trainer.global_step)
         try:
             output = self._run_batch(health, plain, *args, **kwargs)
         finally:
             if updates or self._skipped or sys.exc_info()[1]:
                 self._carried.clear()
+                self._retried += self._retries.tries.number - 1
                 self._retries.end_window()
         if before is not None:
             scale, skipped = self._drops()
             health.end_step(self._target(), None if self._skipped else scale < before[0] or skipped > before[1])
+        if updates:
+            journal.end_step()
         if updates and not self._skipped:
             self.options.compare_replicas(self._target(), trainer.global_step)
         return output
@@ -104,8 +142,10 @@ class _Guard:
     def _log(self, health: Health, plain: Callable[..., Any]) -> None:
         plain()
         connector = self._trainer._logger_connector
-        if connector.should_update_logs and (share := health.take_share()):
-            metrics = {name: torch.tensor(value) for name, value in share.items()}
+        if connector.should_update_logs and (
+            share := health.take_share() | self.options.counts(self._skips, self._retried)
+        ):
+            metrics = {name: torch.tensor(float(value)) for name, value in share.items()}
             connector._callback_metrics.update(metrics)
             connector.log_metrics(metrics)
 
@@ -127,6 +167,7 @@ class _Guard:
                     self._uncount_step()
             if not step.skipped:  # Outside the block: a rank that got to its end would return from a skipped one too.
                 return output
+            self._skips += 1
         self._skipped, self._rest_of_window = True, trainer.fit_loop._should_accumulate()
         return {}
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from .. import _signals
 from .._exchange import team_of
 from .._pieces import Cut
+from .._runtime import journal
 from .._skips import Kinds, Skips
 from .._step import ignored
 from .._step.part import Part
@@ -16,6 +19,7 @@ from .._step.state import Inspection
 from .._tries import Tries, Try
 from ..blocks import agree_raise, agreed
 from ..replicas import check_replicas
+from ..rescues import rescue
 
 
 @dataclass
@@ -31,6 +35,9 @@ class Options:
     check_replicas: int = 0
     retry: Kinds = ()
     cut: Cut | None = None
+    rescue: bool = False
+    stop_on: Any = ()
+    on_incident: journal.Listener | None = None
 
     def __post_init__(self) -> None:
         if self.nonfinite not in ("raise", "warn", "ignore"):
@@ -43,6 +50,13 @@ class Options:
         self.retry = Skips(self.retry, 0, "retry").kinds
         if self.cut is not None and not (callable(self.cut) and self.retry):
             raise TypeError("cut is a function for retry=. It takes a batch and a number, and gives that many pieces.")
+        if not (self.on_incident is None or callable(self.on_incident)):
+            raise TypeError(f"on_incident must be a function that takes a record, not {self.on_incident!r}.")
+        if not isinstance(self.rescue, bool):
+            raise TypeError(
+                f"rescue is True or False, not {self.rescue!r}. For a save of your own, use collsafe.rescue."
+            )
+        self.stop_on = _signals.checked(self.stop_on)
         self.ignore = ignored.checked(self.ignore)
         self.step(None)  # So that a bad option is refused now, and not in the midst of training.
 
@@ -61,21 +75,45 @@ class Options:
         limits = {"timeout": self.timeout, "strict": self.strict, "skip": self.skip, "max_skips": self.max_skips}
         block = Try(tries or self.tries(), target, name=name or self.name, ignore=self.ignore, **limits)
         block._drops_window, block._inspect, block._carried = True, inspect, carried
+        block._is_counted = False
         return block
 
     def evaluation(self, target: object, tries: Tries[Try]) -> Try:
         """One batch. It is never skipped, since the metrics would then be those of another set."""
-        return Try(
+        block = Try(
             tries, target, name="evaluation's batch", timeout=self.timeout, strict=self.strict, ignore=self.ignore
         )
+        block._is_counted = False
+        return block
 
-    def run(self, target: object, name: str, inspect: Inspection | None = None) -> agreed:
-        block = agreed(target, name=name, timeout=self.timeout, strict=self.strict, ignore=self.ignore)
+    @contextlib.contextmanager
+    def listening(self, owner: object) -> Iterator[None]:
+        is_due = self.on_incident is not None and owner not in journal.listeners
+        if is_due and self.on_incident is not None:
+            journal.listeners[owner] = self.on_incident
+        try:
+            yield
+        finally:
+            if is_due:
+                del journal.listeners[owner]
+
+    def run(
+        self, target: object, name: str, inspect: Inspection | None = None, save: Callable[[Any], object] | None = None
+    ) -> agreed:
+        """With ``save``, and if the options say so, it is a rescue."""
+        block = rescue(save, target) if save and self.rescue else agreed(target)
+        agreed.__init__(block, target, name=name, timeout=self.timeout, strict=self.strict, ignore=self.ignore)
         block._inspect, block._is_a_step = inspect, False
+        if isinstance(block, rescue):
+            block._is_a_guards = True
         return block
 
     def section(self, target: object, name: str) -> agree_raise:
         return agree_raise(target, name=name, timeout=self.timeout, strict=self.strict)
+
+    def counts(self, skips: int, retries: int) -> dict[str, int]:
+        """For a trainer's log."""
+        return ({"skips": skips} if self.skip else {}) | ({"retries": retries} if self.retry else {})
 
     def compare_replicas(self, target: object, step: int = 0) -> None:
         """If it is due after this step. With no step it is, as before a checkpoint."""

@@ -11,9 +11,13 @@ from typing import Any
 import torch
 import transformers
 
+from .._runtime import journal
 from .._skips import Skips
 from .._step.part import Part
 from .._tries import Tries, Try
+from ..rescues import RescueInfo, Saved
+from . import _trainer_rescue
+from ._ending import Run
 from ._health import Health
 from ._options import Options, require
 from ._trainer_retries import ADVICE, Retries
@@ -48,7 +52,8 @@ class _Guard:
         self._skipped: list[int] = []
         """The global steps that were skipped in this run."""
         self._first_step: int | None = None
-        self._logged_at = 0
+        self._logged_at = self._settled_at = self._retried = 0
+        self._run: Run | None = None
         self._carried: list[Part] = []
         """What the window's first micro-batch has saved, so that a failure in a later one goes back to before it."""
         self._position: Position | None = None
@@ -74,7 +79,7 @@ class _Guard:
         self._trainer.args.logging_nan_inf_filter = self._filters and not self._health.is_on
 
     def _section(self, name: str, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self.options.section(self._trainer.accelerator, name):
+        with self.options.listening(self), self.options.section(self._trainer.accelerator, name):
             return plain(*args, **kwargs)
 
     def _save_checkpoint(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -87,17 +92,35 @@ class _Guard:
         # Only here: after an error that ends the run no block can be entered, and a checkpoint may still be wanted.
         methods.append((self._trainer, "_save_checkpoint", self._save_checkpoint))
         self._skipped, self._first_step, self._in_window, self._health = [], None, False, Health(self.options)
+        self._retried = 0
+        run = self._run = Run(
+            self.options.run(accelerator, "training", self._health.before_update, self._rescue), self.options.stop_on
+        )
         try:
-            with wrapped(methods), self.options.run(accelerator, "training", self._health.before_update):
+            with self.options.listening(self), run.running(), wrapped(methods):
                 output = plain(*args, **kwargs)
         finally:
+            journal.end_step(counts=False)
+            self._run = None
             self._stop_skipping()
             self._tries, self._window = None, []
         return output._replace(training_loss=output.metrics.get("train_loss", math.nan)) if self._skipped else output
 
+    def _rescue(self, info: RescueInfo) -> Saved:
+        assert self._run is not None
+        self._stop_skipping()
+        return _trainer_rescue.save(self._trainer, self._run, info, self._settled_at)
+
+    def _settle(self) -> None:
+        self._settled_at = self._trainer.state.global_step
+        if self._run is not None:
+            self._run.settle()
+
     def _begin_window(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._first_step is None:
             self._first_step = self._logged_at = self._trainer.state.global_step
+            self._settle()
+        journal.begin_step(self._trainer.state.global_step)
         self._stop_skipping()
         self._window_loss = 0.0
         self._carried.clear()
@@ -110,12 +133,19 @@ class _Guard:
         self._no_update.close()
         self._carried.clear()
         if self._in_window:  # It is also called at the end of an epoch.
-            self._in_window, accelerator = False, self._trainer.accelerator
-            self._health.end_step(accelerator, None if self._skipping else accelerator.optimizer_step_was_skipped)
-            self.options.compare_replicas(self._trainer.model_wrapped, self._trainer.state.global_step)
+            trainer, self._in_window, self._window = self._trainer, False, []
+            self._settle()
+            self._health.end_step(
+                trainer.accelerator, None if self._skipping else trainer.accelerator.optimizer_step_was_skipped
+            )
+            journal.end_step()
+            self.options.compare_replicas(trainer.model_wrapped, trainer.state.global_step)
             if self._tries is not None:
+                self._retried += self._tries.number - 1
                 self._tries.advise(ADVICE)
-            self._window = []
+            if self._run is not None and self._run.is_signalled(trainer.accelerator, trainer.state.global_step):
+                trainer.control.should_save = trainer.control.should_training_stop = True
+                trainer.control.should_evaluate = False
         return plain(*args, **kwargs)
 
     def _training_step(self, plain: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -182,7 +212,7 @@ class _Guard:
             output = plain(*args, **kwargs)
         finally:
             self._evaluation = None
-        health.end_step(self._trainer.accelerator)
+        health.end_step(self._trainer.accelerator, trains=False)
         prefix = kwargs.get("metric_key_prefix", args[4] if len(args) > 4 else "eval")
         if f"{prefix}_loss" in (output.metrics or ()):
             output.metrics.update(health.take_share(f"{prefix}_"))
@@ -214,7 +244,7 @@ class _Guard:
                 logs[key] *= (now - since) / (now - since - skipped)
         if "learning_rate" in logs:
             self._logged_at = now
-            logs.update(self._health.take_share())
+            logs.update(self._health.take_share() | self.options.counts(len(self._skipped), self._retried))
             if self._skipping:
                 logs.pop("grad_norm", None)
         return plain(logs, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import threading
 import time
@@ -15,7 +16,7 @@ from ... import _trace
 from ..._protocol import report, timing
 from ..._protocol.ballots import Awaits, Stop
 from ..._protocol.messages import Cause, Fatal, Verdict
-from ..._runtime import ending, frames
+from ..._runtime import ending, frames, journal
 from ..._runtime.block import Block, Unwind
 from ..._runtime.job import Job
 from ..._runtime.system import System
@@ -50,6 +51,8 @@ class MpiWait:
 class MpiJob(Job):
     def __init__(self) -> None:
         super().__init__(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, System())
+        name = os.environ.get("PMIX_NAMESPACE") or f"{self.host} {os.getppid()}"  # No call here may wait for a peer.
+        journal.join(hashlib.blake2b(name.encode(), digest_size=6).hexdigest(), self.rank, self.size)
         self.controls: tuple[ControlComm, ...] = ()
         """Replaced under the lock and never altered, so that any thread can loop over it."""
         self.owner = self.threads[threading.get_ident()] = ThreadState(self.system.waker())

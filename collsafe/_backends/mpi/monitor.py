@@ -191,7 +191,7 @@ class MpiMonitor(Monitor):
                 self._answer_inquiries(roll)
             elif control.rank in answers and call.nudge is not None:
                 found = self._nudges.conclude(now, roll, present, call.nudge, _settings.latest.warn_after)
-                self.job.end(found) if isinstance(found, Verdict) else warn(found)
+                self.job.end(found) if isinstance(found, Verdict) else warn(found, roll.late_hosts, roll.idle)
 
     def explain_stall(self, control: ControlComm, reason: str) -> Verdict | None:
         return self.inquire(

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ..._protocol.messages import Fact
 from ..._torch import internals, tap
-from ..framework import Copy, Framework, class_named
+from ..framework import Copy, Framework, Holding, class_named
 from ..part import BACKWARD
 
 _KIND = "torch.nn.parallel.distributed:DistributedDataParallel"
@@ -41,6 +41,10 @@ class Ddp(Framework):
         for name, weight in () if is_local else ddp.module.named_parameters():
             if name not in ddp.parameters_to_ignore:
                 yield Copy(ddp.process_group, name, weight)
+
+    def holding(self) -> Holding:
+        own = {name for name, _ in self.wrapper.module.named_parameters()} & {*self.wrapper.parameters_to_ignore}
+        return Holding.PART if own else Holding.ALL
 
     def _hook_states(self) -> list[Any]:
         states = (state for _, state in getattr(self.wrapper, "_comm_hooks", ()))

@@ -15,7 +15,7 @@ from ... import _settings
 from ..._protocol.messages import Fact
 from ..._protocol.verdict import UPDATED
 from ..._runtime import frames
-from ..framework import Copy, Framework, Served, class_named
+from ..framework import Copy, Framework, Holding, Served, class_named
 from ..part import BACKWARD, values_of
 
 TESTED = ("0.18", "0.19", "0.20")
@@ -113,6 +113,12 @@ class DeepSpeed(Framework):
                 is_expert = not getattr(weight, "allreduce", True)
                 group = engine.expert_data_parallel_group[weight.group_name] if is_expert else None
                 yield Copy(group or engine.seq_data_parallel_group, name, weight)
+
+    def holding(self) -> Holding:
+        """Even at stage 0, its checkpoint takes all ranks."""
+        engine = self.wrapper
+        is_split = self._stage == 3 or is_pipeline(engine) or engine.has_moe_layers or engine.mp_world_size > 1
+        return Holding.PART if is_split else Holding.WEIGHTS
 
     def limit(self, after_backward: bool) -> str:
         engine, version = self.wrapper, sys.modules["deepspeed"].__version__
