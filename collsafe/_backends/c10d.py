@@ -158,8 +158,8 @@ class TorchJob(Job):
         return any(filler_guard.depends_on_peers(each) for each in self.process.teams if each.team.thread is thread)
 
     def _release(self) -> None:
+        self.process.before_abort()
         with self.lock:
-            self.process.cut_short = [each.op for each in self.process.backlog]
             spared = {group for each in self.process.teams for group, _ in each.shared.copy()}
             own = {each.sole_backend_group for each in self.process.teams}
             own |= {each.channel.group for each in self.process.open_ops}

@@ -50,7 +50,7 @@ class _Run:
         """The start of the step, or the last incident since. What came before is counted already."""
         self.steps, self.waiting = 0, 0.0
         self.step: int | None = None
-        self.is_in_step = self.has_incident = self.has_ended = False
+        self.is_in_step = self.has_incident = self.has_ended = self.is_closed = False
         self.shapes: dict[str, list[int]] = {}
         self.file: JournalFile | None = None
 
@@ -188,20 +188,20 @@ def write_totals() -> None:
 
 def close(error: BaseException | None) -> None:
     """The job is over for this process. ``error`` is what it ends on."""
-    if not is_on() or _run.pid != os.getpid() or not _run.job:
+    if not is_on() or _run.pid != os.getpid() or not _run.job or _run.is_closed:
         return
+    _run.is_closed = True
     if (verdict := exceptions.verdict_of(error)) is not None and not _run.has_ended and _is_writer(verdict):
         record("end", **_describe(verdict), ended=True)
     elif error is not None and verdict is None and not (_run.has_ended or link_error(error)):
         own = Verdict(exceptions.causes_of(error, _run.rank, socket.gethostname()))
         record("error", **_describe(own), ended=True)
     write_totals()
-    join("", 0, 1)
 
 
 def terminated() -> None:
     """SIGTERM is about to end the process."""
-    if not run().has_ended and run().rank == 0:
+    if not (run().has_ended or run().is_closed) and run().rank == 0:
         record("end", cause="SIGTERM", message="the job was sent SIGTERM", ended=True)
     write_totals()
 

@@ -34,20 +34,23 @@ def process() -> ProcessRecord | None:
     return getattr(tap.observer, "process", None)
 
 
-def _order() -> int:
-    return own.order if (own := process()) else 0
+def _mark() -> int:
+    if (own := process()) is None:
+        return 0
+    own.mark_settled()
+    return own.order
 
 
 def note_update() -> None:
     global updates, _update_order, has_run_since
-    updates, _update_order, has_run_since = updates + 1, _order(), False
+    updates, _update_order, has_run_since = updates + 1, _mark(), False
 
 
 class Rest:
     """The state at a moment between two steps."""
 
     def __init__(self, buffers: SavedBuffers, marks: Marks) -> None:
-        self.buffers, self.marks, self.updates, self.order = buffers, marks, updates, _order()
+        self.buffers, self.marks, self.updates, self.order = buffers, marks, updates, _mark()
 
 
 def all_roots() -> list[nn.Module]:
@@ -119,7 +122,7 @@ def doubt(roots: Sequence[nn.Module], verdict: Verdict, is_updating: bool, rest:
     # Only the abort lets the device go on, so after this it is known what that has cut short.
     if not devices.comes_to_its_end(devices.current_stream(device), _settings.latest.grace):
         return "its device does not come to an end"
-    since = max(_update_order, rest.order if rest else 0)
+    since = 0 if own.had_settled else max(_update_order, rest.order if rest else 0)
     has_large_buffers = rest is not None and bool(rest.buffers.uncopied())
     if any(op.order < since or (has_large_buffers and op.call.kind == "broadcast_") for op in own.cut_short):
         return "its device has run on the data of a collective that was aborted"

@@ -56,8 +56,9 @@ class Surroundings(Part):
         self._marks = Marks(inventory.tensors_in(everything) + loose)
         self._gradients = gradients.Gradients(_weights_in(loop.others), loop.window)
         self._buffers, self._schedules = SavedBuffers(everything, not loop.has_passed), SavedSchedules()
-        self._own_rest, earlier = rest.Rest(self._buffers, self._marks), loop.rest
-        self.rest = earlier if earlier is not None and earlier.updates == rest.updates else self._own_rest
+        self._goes_on = loop.rest is not None and loop.rest.updates == rest.updates
+        """Whether an earlier block has begun the accumulation window."""
+        self.rest: rest.Rest = loop.rest if self._goes_on else rest.Rest(self._buffers, self._marks)
         self._written: Written | None = None
         self._in_ddp = self._had_backward = self._has_dropped = False
         self._runs = Runs(ranks, saves)
@@ -146,7 +147,7 @@ class Surroundings(Part):
     def end(self, passed: bool) -> None:
         self._buffers.learn(lambda: self._ignored, self._written or ())
         self._loop.has_passed |= passed
-        is_open = self.rest.updates == rest.updates and (self._had_backward or self.rest is not self._own_rest)
+        is_open = self.rest.updates == rest.updates and (self._had_backward or self._goes_on)
         self._loop.rest = self.rest if is_open and (passed or not self._has_dropped) else None
         if self._had_backward and passed:
             self._gradients.pass_on(_weights_in(self._loop.others))

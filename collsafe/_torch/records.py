@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from .._protocol.ops import ANY_SOURCE, NOBODY, Op
 from .._runtime.job import Job
 from .._runtime.team import Agreement
 from .._store.strict import Strictness
-from . import devices
+from . import captures, devices
 from .background import Background
 from .backlog import Backlog
 from .open_ops import OpenOp, OpenOps
@@ -28,10 +29,26 @@ class ProcessRecord:
         self.order = 0
         self.cut_short: list[Op] = []
         """What was unfinished on the device when the groups were aborted. All that followed it has run on garbage."""
+        self.settled: torch.Event | None = None
+        """Queued after the last update, and after the copies that a step takes as it begins."""
+        self.had_settled = False
+        """Whether the device had come that far before the abort."""
         self.unseen: set[str] = set()
         """The groups on which some operation has passed the ledgers by."""
         self.teams: tuple[TeamRecord, ...] = ()
         self._accelerator = devices.kind_queued_by(world)
+
+    def mark_settled(self) -> None:
+        if (device := self.backlog.device) is not None and not devices.is_capturing(device):
+            self.settled = devices.current_stream(device).record_event()
+
+    def before_abort(self) -> None:
+        """Without the lock. Afterwards the device runs all that is queued, and can no longer tell."""
+        with self.job.lock:
+            self.cut_short = [each.op for each in self.backlog]
+        if self.cut_short and (event := self.settled) is not None:
+            with captures.held_off() as may_ask, contextlib.suppress(RuntimeError):
+                self.had_settled = may_ask and event.query()
 
     def find_device(self) -> torch.device | None:
         """From a thread of blocks. The first operation that is queued tells the device too, but may never come."""

@@ -33,6 +33,13 @@ def test_no_data_is_lost(name, fault, text, tmp_path):
     assert result.returncode == 0 and f"finished on 2 ranks, {text}" in result.stdout, result.stderr
 
 
+def test_a_bad_night_is_rescued_and_reported(tmp_path):
+    result = torchrun(EXAMPLES / "night.py", cwd=tmp_path, COLLSAFE_JOURNAL="journal")
+    assert (tmp_path / "rescued.pt").exists(), result.stderr
+    told = run("-m", "collsafe", "report", tmp_path / "journal").stdout
+    assert "in step 180, by rank 1: RankLostError" in told and "Rank 0 saved the state after 178 updates" in told
+
+
 @needs("deepspeed")
 @pytest.mark.slow
 def test_under_the_deepspeed_launcher(tmp_path):

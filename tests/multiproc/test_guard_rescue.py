@@ -14,6 +14,7 @@ from collsafe.testing import launch
 
 from . import test_guard_lightning as lit
 from . import test_trainer_stacks as stacks
+from .stacks import lightning_strategy
 from .support import fails, torchrun, write_script
 from .sweep import Injected
 from .test_guard_retry import language_model
@@ -171,14 +172,17 @@ class Resumable(torch.utils.data.DataLoader):
         self.position = state["position"]
 
 
-def fit(directory, hook=None, action=None, path=None, **options):
+def fit(directory, hook=None, action=None, path=None, strategy="ddp", every=None, **options):
     def call(self, *_):
         if (self.global_rank, self.trainer.fit_loop.epoch_loop.batch_idx) == (0, 5):
             action()
 
-    callback = lit.lightning.pytorch.callbacks.ModelCheckpoint(directory, save_top_k=0)
-    trainer = collsafe.guard(lit.make_trainer(callbacks=[callback], accumulate_grad_batches=2), **options)
-    model = type("Model", (lit.Regression,), {hook: call} if hook else {})()
+    callback = lit.lightning.pytorch.callbacks.ModelCheckpoint(
+        directory, "own", save_top_k=int(bool(every)), every_n_train_steps=every
+    )
+    strategy = strategy if strategy == "ddp" else lightning_strategy(lit.lightning.pytorch, strategy)
+    trainer = collsafe.guard(lit.make_trainer(strategy, callbacks=[callback], accumulate_grad_batches=2), **options)
+    model = type("Model", (lit.Regression if strategy == "ddp" else lit.Unbuffered,), {hook: call} if hook else {})()
     trainer.fit(model, Resumable(), ckpt_path=path)
     return trainer.global_step, stacks.flatten(list(model.parameters())), trainer.optimizers[0].param_groups[0]["lr"]
 
@@ -195,5 +199,14 @@ def fit(directory, hook=None, action=None, path=None, **options):
 def test_lightning_resumes_from_last(hook, action, step, tmp_path):
     outcomes = launch(functools.partial(fit, tmp_path, hook, action, rescue=True, stop_on=signal.SIGUSR1), timeout=120)
     assert outcomes[1].status == ("returned" if hook.endswith("start") else "raised"), outcomes
-    assert [each.name for each in tmp_path.iterdir()] == [f"last-step={step}.ckpt"], outcomes[1].exception
+    assert [each.name for each in tmp_path.iterdir()] == [f"last-step={step}.ckpt"], outcomes[1].error
     assert all(launch(lambda: fit(tmp_path, path="last") == fit(tmp_path / "other"), timeout=120).values())
+
+
+def test_lightning_over_fsdp_saves_with_all_ranks(tmp_path):
+    run = functools.partial(fit, tmp_path, strategy="fsdp")
+    launch(functools.partial(run, "on_after_backward", fail, every=2, rescue=True), timeout=120).assert_all_raised(
+        Injected
+    )
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["last-step=2.ckpt", "own.ckpt"]
+    assert all(launch(lambda: run(path="last") == run(path=tmp_path / "own.ckpt"), timeout=120).values())

@@ -104,11 +104,12 @@ def test_run_tells_what_ended_each_job_and_who_was_waited_for(tmp_path):
 def test_the_disk_never_harms_training(trouble, tmp_path, monkeypatch, caplog):
     folder, release = tmp_path / "journal", threading.Event()
     monkeypatch.setenv("COLLSAFE_JOURNAL", str(folder))
-    opening = {
-        "full": lambda *_: open("/dev/full", "ab"),
-        "hangs": lambda *_: release.wait(60) and open(os.devnull, "ab"),
-    }
-    monkeypatch.setattr(journal_file, "open", opening.get(trouble, open), raising=False)
+
+    def open_badly(path, mode):
+        release.wait(60 * (trouble == "hangs"))
+        return open({"full": "/dev/full", "hangs": os.devnull}.get(trouble, path), mode)
+
+    monkeypatch.setattr(journal_file, "open", open_badly, raising=False)
     monkeypatch.setattr(journal_file, "MAX_BYTES", 20_000)
     if trouble == "a file":
         folder.touch()

@@ -199,7 +199,7 @@ def test_a_save_that_fails_does_not_hide_the_error(how):
 
     first = launch(body)[0]
     if how == "raises":
-        assert isinstance(first.exception, RankLostError) and "save failed on rank 0 with Zero" in str(first.exception)
+        assert isinstance(first.error, RankLostError) and "save failed on rank 0 with Zero" in str(first.error)
     else:
         assert first.exit_code == 70 and "lost rank 1" in first.output and "save had not returned" in first.output
 
