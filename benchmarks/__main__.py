@@ -6,7 +6,8 @@ import os
 import subprocess
 import sys
 
-NAMES = ("votes", "mpi", "tap", "steps", "surroundings", "replicas", "faults", "restarts", "leaks", "harness", "scale")
+NAMES = ("votes", "mpi", "tap", "steps", "device", "surroundings", "replicas", "faults", "restarts", "leaks")
+NAMES += ("harness", "report", "scale")
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

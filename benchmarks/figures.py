@@ -22,9 +22,19 @@ def spread(values: Sequence[float]) -> str:
 def compare(title: str, own: Sequence[float], rivals: dict[str, Sequence[float]]) -> None:
     print(f"  {title}: collsafe {spread(own)}")
     for name, values in rivals.items():
-        print(
-            f"    {name}: {spread(values)}, ratio {statistics.median(own) / statistics.median(values):.3g}", flush=True
+        ratio = (
+            paired(own, values)
+            if len(own) == len(values)
+            else f"{statistics.median(own) / statistics.median(values):.3g}"
         )
+        print(f"    {name}: {spread(values)}, ratio {ratio}", flush=True)
+
+
+def paired(own: Sequence[float], rival: Sequence[float]) -> str:
+    """The median of the ratios of neighbours in time, with its 95% confidence interval."""
+    ratios = sorted(one / other for one, other in zip(own, rival, strict=True))
+    edge = max(0, round(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5))
+    return f"{statistics.median(ratios):.3f} ({ratios[edge]:.3f} to {ratios[-1 - edge]:.3f})"
 
 
 def free_port() -> int:

@@ -1,4 +1,4 @@
-"""a warm two-rank test under the pytest plugin, against the same under ``mp.spawn``. Target: at most 0.1 times."""
+"""a warm two-rank test under the pytest plugin, against the same under ``mp.spawn``."""
 
 import json
 import statistics

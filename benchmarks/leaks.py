@@ -1,4 +1,4 @@
-"""what 100,000 blocks leave behind on 3 ranks, one in 100 failing. Target: flat, and under 10 MB added."""
+"""what 100,000 blocks leave behind on 3 ranks, one in 100 failing."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""microseconds for a healthy empty block on MPI, on 2 ranks. Target: at most 2 times OpenMDAO's."""
+"""microseconds for a healthy empty block on MPI, on 2 ranks."""
 
 import collsafe
 from collsafe.testing import launch

@@ -1,4 +1,4 @@
-"""milliseconds from an OOM in mid-backward until all ranks have done another step. Target: 0.05 times the faster."""
+"""milliseconds from an OOM in mid-backward until all ranks have done another step."""
 
 import os
 import subprocess
@@ -25,7 +25,6 @@ def measure(way: str, ranks: int) -> float:
 
 def main() -> None:
     for ranks in (2, 4):
-        found = {
-            way: [measure(way, ranks) for _ in range(5 if way == "collsafe" else 3)] for way in ("collsafe", *WAYS)
-        }
+        rounds = [{way: measure(way, ranks) for way in ("collsafe", *WAYS)} for _ in range(5)]
+        found = {way: [each[way] for each in rounds] for way in rounds[0]}
         compare(f"{ranks} ranks", found.pop("collsafe"), {WAYS[way]: times for way, times in found.items()})

@@ -1,7 +1,8 @@
-"""the protocol on one TCPStore, with up to 1,024 processes that count as hosts of 8. Target: linear work."""
+"""the protocol on one TCPStore, with up to 1,024 processes that count as hosts of 8."""
 
 import ctypes
 import gc
+import itertools
 import logging
 import multiprocessing
 import os
@@ -28,6 +29,7 @@ SIZES = (64, 256, 1024)
 PER_HOST = 8
 IDLE_SECONDS = 5
 REPEATS = 3
+WHOLE_STEPS = 10
 WAIT = 600
 
 
@@ -38,6 +40,13 @@ def block(error: Exception | None = None) -> None:
     assert step.skipped or not error
 
 
+def whole_steps() -> None:
+    """With ``together``, and with the two votes of a guarded step, on the last of which its check for NaN rides."""
+    for _ in itertools.islice(collsafe.together(itertools.count()), WHOLE_STEPS):
+        block()
+        block()
+
+
 def roll_call(rank: int, size: int) -> None:
     if rank == 0:
         verdict = _targets.resolve(None)[0].explain_stall("was asked")
@@ -46,6 +55,7 @@ def roll_call(rank: int, size: int) -> None:
 
 PHASES: dict[str, tuple[int, Callable[[int, int], object]]] = {
     "vote": (20, lambda rank, size: block()),
+    "a whole step": (1, lambda rank, size: whole_steps()),
     "any_rank": (5, lambda rank, size: collsafe.any_rank(False)),
     "one fails": (1, lambda rank, size: block(ValueError("bad") if rank == 1 else None)),
     "all fail": (1, lambda rank, size: block(ValueError(f"bad on {rank}"))),
@@ -128,6 +138,7 @@ def measure(size: int) -> dict[str, list[float]]:
             began, busy = time.perf_counter(), store_seconds()
             barrier.wait(WAIT)
             barrier.wait(WAIT)
+            count *= WHOLE_STEPS if name == "a whole step" else 1
             times = [1000 * (time.perf_counter() - began), 1000 * (store_seconds() - busy)]
             found[name].append([each / count for each in (*times, sum(counts[::2]), max(counts[1::2]) / 1000)])
         del server, filler

@@ -1,67 +1,78 @@
-"""milliseconds for a training step on 2 ranks. Target: at most 1.02 times, for a step of 100 ms or more."""
+"""milliseconds for a training step on 2 ranks, with and without collsafe."""
 
 import contextlib
 import functools
-import multiprocessing
+import os
 import statistics
-import time
+import tempfile
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed import fsdp
 
 import collsafe
 
-from .figures import compare, free_port, spread
+from . import turns
+from .figures import compare
 
-STEPS = 150
+STEPS = {"DDP": 400, "FSDP2": 200, "FSDP1": 200, "ZeRO 3": 150, "Trainer": 40}
 
 
-def train(stack: str, guarded: bool, rank: int, port: int, turns: list, times: multiprocessing.Queue) -> None:
-    torch.set_num_threads(1)
-    store = dist.TCPStore("127.0.0.1", port, 2, rank == 0)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+def train(stack: str, guarded: bool, turn: turns.Turn) -> None:
     model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.Tanh()) for _ in range(8)))
     if stack == "DDP":
         model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=2)
-    else:
-        mesh = init_device_mesh("cpu", (2,))
+    elif stack == "FSDP2":
         for module in (*model, model):
-            fully_shard(module, mesh=mesh)
+            fsdp.fully_shard(module)
+    elif stack == "FSDP1":
+        policy = fsdp.wrap.ModuleWrapPolicy({nn.Linear})
+        model = fsdp.FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
     optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(768, 512)
+    if stack == "ZeRO 3":
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        config = {"train_micro_batch_size_per_gpu": 768, "zero_optimization": {"stage": 3}}
+        model = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
     block = functools.partial(collsafe.agreed, model) if guarded else contextlib.nullcontext
-    for _ in range(STEPS):
-        turns[guarded].wait(120)
-        began = time.perf_counter()
-        with block():
-            model(batch).square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        times.put(1000 * (time.perf_counter() - began))
-    turns[guarded].wait(120)
+    for _ in range(STEPS[stack]):
+        with turn, block():
+            loss = model(batch).square().mean()
+            if stack == "ZeRO 3":
+                model.backward(loss)
+                model.step()
+            else:
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+def train_distilgpt2(guarded: bool, turn: turns.Turn) -> None:
+    import transformers
+
+    class Timing(transformers.TrainerCallback):
+        """From the start of one step to that of the next."""
+
+        def on_step_begin(self, args: object, state: transformers.TrainerState, *_: object, **__: object) -> None:
+            if state.global_step:
+                turn.__exit__()
+            if state.global_step < STEPS["Trainer"]:
+                turn.__enter__()
+
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(50_000, (200, 128))]
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"use_cpu": True, "ddp_backend": "gloo", "report_to": [], "disable_tqdm": True}
+        options |= {"max_steps": STEPS["Trainer"] + 1, "save_strategy": "no"}
+        arguments = transformers.TrainingArguments(folder, per_device_train_batch_size=2, **options)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Timing])
+        (collsafe.guard(trainer) if guarded else trainer).train()
 
 
 def main() -> None:
-    """Two jobs, one of which has never had a tap, take a step in turn. So the machine's drift hits both alike."""
-    context = multiprocessing.get_context("spawn")
-    for stack in ("DDP", "FSDP2"):
-        turns, times, ports = [context.Barrier(3) for _ in range(2)], context.Queue(), [free_port(), free_port()]
-        jobs = [(stack, guarded, rank, ports[guarded], turns, times) for guarded in (False, True) for rank in range(2)]
-        processes = [context.Process(target=train, args=job, daemon=True) for job in jobs]
-        for process in processes:
-            process.start()
-        found: list[list[float]] = [[], []]
-        for _ in range(STEPS):
-            for turn, series in zip(turns, found, strict=True):
-                turn.wait(120)
-                series.append(max(times.get(timeout=120) for _ in range(2)))
-        for turn in turns:
-            turn.wait(120)
-        for process in processes:
-            process.join(30)
-        plain, guarded = (series[10:] for series in found)
+    for stack in os.environ.get("STACKS", ",".join(STEPS)).split(","):
+        job = train_distilgpt2 if stack == "Trainer" else functools.partial(train, stack)
+        plain, guarded = turns.measure(job, STEPS[stack])
         compare(stack, guarded, {"unguarded": plain})
-        added = [after - before for before, after in zip(plain, guarded, strict=True)]
-        print(f"    added to the step beside it, quartiles: {spread(statistics.quantiles(added))}")
+        print(f"    added: {statistics.median(one - other for one, other in zip(guarded, plain, strict=True)):.1f}")

@@ -1,4 +1,4 @@
-"""microseconds for an all-reduce on torch's fake backend, where it does nothing. Target: at most 5 times."""
+"""microseconds for an all-reduce that does nothing, against a Python kernel that only passes the call on."""
 
 import torch
 import torch.distributed as dist
@@ -17,21 +17,21 @@ def measure() -> dict[str, list[float]]:
     def series() -> float:
         for turn in range(2):  # The ranks take turns, so that each has the machine to itself.
             if turn == dist.get_rank():
-                took = microseconds(lambda: dist.all_reduce(tensor, group=group), 1000)
+                took = microseconds(lambda: dist.all_reduce(tensor, group=group), 200)
             dist.barrier()
         return took
 
-    found = {"no tap": [series() for _ in range(5)], "collsafe": [], "a tap that only passes the call on": []}
-    for _ in range(5):
+    found = {"no tap": [series() for _ in range(41)], "collsafe": [], "passed on": []}
+    for _ in range(40):
         with collsafe.agree_raise():
             found["collsafe"].append(series())
         observer, tap.observer = tap.observer, None
-        found["a tap that only passes the call on"].append(series())
+        observer.process.open_ops.finish_all(lambda _: True)  # The fake backend never shows its works as finished.
+        found["passed on"].append(series())
         tap.observer = observer
     return found
 
 
 def main() -> None:
-    runs = [launch(measure).values()[0] for _ in range(3)]
-    found = {name: [value for run in runs for value in run[name]] for name in runs[0]}
+    found = launch(measure).values()[0]
     compare("in a block", found.pop("collsafe"), found)

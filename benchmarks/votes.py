@@ -1,14 +1,16 @@
-"""microseconds for a healthy empty block on Gloo. Target: at most 1.0 times the flag on 2 ranks, and 0.5 on 8."""
+"""microseconds for a healthy empty block on Gloo, against a flag all-reduce in a job that has no tap."""
+
+import functools
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
-from torch.distributed.checkpoint.utils import _DistWrapper
 
 import collsafe
-from collsafe.testing import launch
 
-from .figures import compare, microseconds
+from . import turns
+from .figures import compare
+
+ROUNDS, REPEATS = 64, 100
 
 
 def flag() -> None:
@@ -17,27 +19,20 @@ def flag() -> None:
     failed.item()
 
 
-def block() -> None:
-    with collsafe.agreed():
-        pass
+def repeat(kind: str, guarded: bool, turn: turns.Turn) -> None:
+    def block() -> None:
+        with getattr(collsafe, kind)():
+            pass
 
-
-def measure() -> dict[str, list[float]]:
-    wrapper = _DistWrapper(None, True, 0)
-    actions = {
-        "flag all_reduce": flag,
-        "check_trigger": Accelerator(cpu=True).check_trigger,
-        "_DistWrapper": lambda: wrapper.all_reduce("step", lambda: None, lambda _: None),
-        "collsafe": block,  # Last, so that the tap does not slow the rivals down.
-    }
-    return {
-        name: [microseconds(action, 20 if "Wrapper" in name else 300) for _ in range(3)]
-        for name, action in actions.items()
-    }
+    for _ in range(ROUNDS):
+        with turn:
+            for _ in range(REPEATS):
+                block() if guarded else flag()
 
 
 def main() -> None:
-    for ranks in (2, 4, 8):
-        runs = [launch(measure, ranks, timeout=300).values()[0] for _ in range(5)]
-        found = {name: [value for run in runs for value in run[name]] for name in runs[0]}
-        compare(f"{ranks} ranks", found.pop("collsafe"), found)
+    for ranks in (2, 8):
+        for kind in ("agreed", "agree_raise"):
+            found = turns.measure(functools.partial(repeat, kind), ROUNDS, ranks)
+            flags, blocks = ([1000 * each / REPEATS for each in series] for series in found)
+            compare(f"{kind} on {ranks} ranks", blocks, {"flag all_reduce": flags})

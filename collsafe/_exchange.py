@@ -28,10 +28,18 @@ def note_failure(failed: Failed, outcome: str = "") -> None:
 
 @calls_users_code
 def add_up(
-    team: Team, name: str, values: Callable[[], Mapping[Key, float | Weighted]], timeout: float | None = None
+    team: Team,
+    name: str,
+    values: Callable[[], Mapping[Key, float | Weighted]],
+    timeout: float | None = None,
+    is_rare: bool = False,
 ) -> dict[Key, Sum]:
-    """The sums of what ``values`` returns on each rank. If it raises on any, this raises on all."""
+    """The sums of what ``values`` returns on each rank. If it raises on any, this raises on all.
+
+    With ``is_rare``, on all ranks, it costs only a vote if no rank has a value, and much more if one has.
+    """
     block = Block(name, timeout or _settings.latest.timeout, False, TrainingState(), frames.site(sys._getframe(1)))
+    block.is_rare = is_rare
     team.enter(block)
     try:
         block.sums = Sums.of(team.rank, values())

@@ -10,8 +10,10 @@ import itertools
 import math
 import numbers
 import os
+import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ._runtime import journal
@@ -43,11 +45,13 @@ def mapped(value: Any, change: Callable[[str, Any], Any], name: str = _TOP) -> A
     """New containers of the same types, with ``change(name, field)`` for each field."""
     if isinstance(value, Mapping):
         items = {key: mapped(each, change, f"{name}[{key!r}]") for key, each in value.items()}
-        if not isinstance(value, MutableMapping):
-            return type(value)(items)  # type: ignore[call-arg]
-        value = copy.copy(value)
+        if not (isinstance(value, dict) or hasattr(type(value), "__copy__")):
+            return _rebuilt(value, items)
+        is_own_namespace, value = getattr(value, "__dict__", None) is value, copy.copy(value)
         for key, each in items.items():
             value[key] = each
+        if is_own_namespace:
+            value.__dict__ = value
         if encodings := getattr(value, "_encodings", None):  # A tokenizer's, one for each row.
             value._encodings = change(f"{name}.encodings", _Rows(encodings))
         return value
@@ -63,6 +67,17 @@ def mapped(value: Any, change: Callable[[str, Any], Any], name: str = _TOP) -> A
     return type(value)(mapped(each, change, f"{name}[{index}]") for index, each in enumerate(value))
 
 
+def _rebuilt(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """A copy of any other mapping would share its contents with the original."""
+    if all(mapping[key] is each for key, each in items.items()):
+        return mapping
+    with contextlib.suppress(Exception):
+        made = type(mapping)(items)  # type: ignore[call-arg]
+        if all(made[key] is each for key, each in items.items()):
+            return made
+    raise ValueError(f"Cannot cut the batch: a {type(mapping).__name__} cannot be made from a dict. {_ADVICE}.")
+
+
 class _Rows(list[Any]):
     """A column of any objects."""
 
@@ -75,7 +90,10 @@ def fields(batch: object) -> dict[str, Any]:
 
 def copy_of(batch: Any) -> Any:
     """A step may empty the containers that it is given, as by ``inputs.pop("labels")``."""
-    return mapped(batch, lambda _, field: field)
+    try:
+        return mapped(batch, lambda _, field: field)
+    except (ValueError, TypeError):
+        return batch  # It cannot be copied, which must not end a run that never retries.
 
 
 def note_shapes(batch: object, replaces: bool = True) -> None:
@@ -138,6 +156,9 @@ def by_rows(batch: Any, count: int) -> list[Any]:
         return mapped(batch, lambda _, field: field if _goes_whole(field) else field[span])
 
     rows = rows_of(batch)
+    lists = Counter(found[1] for name in fields(batch) if count > 1 and (found := re.fullmatch(r"(.+)\[\d+]", name)))
+    for name in (name for name, length in lists.items() if name != _TOP and length == rows > 1):
+        raise ValueError(f"Cannot cut the batch: {name} may hold its fields, or one tensor for each row. {_ADVICE}.")
     return [copy_of(batch)] if count == 1 else list(map(take, spans(rows, count)))
 
 
@@ -164,7 +185,7 @@ def split(batch: Any, count: int, size: Size | None, cut: Cut | None, keeps_empt
 
 
 def joined(outputs: list[Any], shares: list[float]) -> Any:
-    """What the whole batch would have given: rows are put together, and numbers averaged."""
+    """What the whole batch would have given: rows are put together, counts added, and other numbers averaged."""
     columns = list(map(fields, outputs))
 
     def join(name: str, last: Any) -> Any:
@@ -173,6 +194,8 @@ def joined(outputs: list[Any], shares: list[float]) -> Any:
             return type(last)(itertools.chain(*values))
         if getattr(last, "ndim", 0):
             return sys.modules["torch" if hasattr(last, "grad") else "numpy"].concatenate(values)
+        if type(last) is int or "int" in str(getattr(last, "dtype", "")):
+            return sum(values)
         if isinstance(last, float) or getattr(last, "ndim", None) == 0:
             terms = [each * share for each, share in zip(values, shares, strict=True) if share]
             return sum(terms) if terms else last

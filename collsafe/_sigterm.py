@@ -8,7 +8,7 @@ import threading
 from types import FrameType
 from typing import Any
 
-from . import _settings
+from . import _settings, _signals
 from ._protocol import exceptions, timing
 from ._protocol.messages import Verdict
 from ._runtime import journal, termination
@@ -32,6 +32,7 @@ class Sigterm:
         if self._is_wrapping:
             signal.signal(signal.SIGTERM, self._handle)
         termination.defer(self._defer)
+        self._unshield = _signals.shield_workers([signal.SIGTERM])
 
     def check(self) -> None:
         """Where the loop can stop. An exit reaches all ranks, and no block skips it."""
@@ -70,6 +71,7 @@ class Sigterm:
     def release(self) -> None:
         self.is_ending.set()
         self._is_over.set()
+        self._unshield()
         termination.forget(self._defer)
         if self._is_wrapping and signal.getsignal(signal.SIGTERM) == self._handle:
             signal.signal(signal.SIGTERM, self._earlier)

@@ -16,6 +16,7 @@ from . import finite
 from ._imports import load
 from ._pieces import Piece
 from ._protocol import report
+from ._protocol.sums import Sums
 from ._runtime import frames
 from ._runtime.block import Block, Failed
 from ._runtime.team import Team
@@ -23,7 +24,7 @@ from ._settings import log
 from ._skips import Skips
 from ._step.part import Part
 from ._step.state import StepState
-from .blocks import Step, agreed
+from .blocks import Step, _Entry, agreed
 from .errors import RankError
 
 TRIES = 4
@@ -46,6 +47,10 @@ class Try(Step, agreed):
         self.number, self._tries, self._own_name = tries.number, tries, self._name
         self._recovers |= bool(tries.retry.kinds)
         self._is_entered = self._is_retried = False
+        self._has_news: Callable[[], bool] | None = None
+        """For a guard. It is asked at the exit, and its answer rides on the vote."""
+        self._is_quiet = False
+        """Whether the block has passed, and no rank had news."""
         if self.number > 1:  # So that a rank which has left the loop cannot meet the others in its next step.
             self._name = f"{self._name or 'step'}, attempt {self.number}"
 
@@ -61,8 +66,20 @@ class Try(Step, agreed):
         block.is_expected = lambda names: skips.covers(names) or retry.covers(names)
         self._tries.owner = self._owner if team.rank == team.ranks[0] else None
 
+    def _leave(self, entry: _Entry, error: BaseException | None, may_skip: bool) -> bool:
+        if self._has_news is not None:
+            entry.block.is_rare, entry.block.sums = (
+                True,
+                Sums.of(entry.team.rank, {"news": 1.0} if self._has_news() else {}),
+            )
+        try:
+            return super()._leave(entry, error, may_skip)
+        finally:
+            del error, entry  # This frame is in the traceback, so they would form a cycle with the exception.
+
     def _absorbs(self, team: Team, block: Block, value: Step, failed: Failed | None, error: object) -> bool:
-        tries, block = self._tries, dataclasses.replace(block, name=self._own_name)
+        tries, block = self._tries, block if self.number == 1 else dataclasses.replace(block, name=self._own_name)
+        self._is_quiet = failed is None and block.sums == Sums()
         is_due = failed and isinstance(error, RankError) and tries.retry.applies(failed.verdict, error)
         if not (failed and isinstance(error, RankError) and is_due and self.number < tries.limit):
             return super()._absorbs(team, block, value, failed, error)

@@ -71,10 +71,12 @@ def summarise(found: list[Flaw]) -> str:
     return "; ".join(map(str, found[:_MAX_LISTED])) + more
 
 
-def error_for(message: str) -> NonFiniteError:
+def error_for(message: str, *marks: str) -> NonFiniteError:
     rank, message = _targets.own_rank(), printable(message)
     failure = Failure(rank, socket.gethostname(), NonFiniteError.__name__, message, "")
-    return NonFiniteError(f"on rank {rank}, {message}", [failure])
+    error = NonFiniteError(f"on rank {rank}, {message}", [failure])
+    vars(error).update(dict.fromkeys(marks))
+    return error
 
 
 def flaws(named: Iterable[tuple[str, object]]) -> list[Flaw]:
@@ -104,7 +106,8 @@ def flaws(named: Iterable[tuple[str, object]]) -> list[Flaw]:
 def read(tensors: list[Any]) -> list[Any]:
     """Tensors of one shape as Python values, for one synchronisation."""
     device = next((each.device for each in tensors if not each.is_cpu), "cpu")
-    return list(sys.modules["torch"].stack([each.to(device) for each in tensors]).tolist()) if tensors else []
+    moved = [each.to(device, non_blocking=each.is_cpu) for each in tensors]
+    return list(sys.modules["torch"].stack(moved).tolist()) if tensors else []
 
 
 def _count(tensor: Any) -> Any:

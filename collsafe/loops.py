@@ -161,12 +161,13 @@ class together(Generic[_T]):
             return {}
 
         def is_signalled(name: str) -> bool:
-            found = add_up(team, name, signals) if self._stop_on else {}
+            found = add_up(team, name, signals, is_rare=True) if self._stop_on else {}
             if found:
                 self.signal = signal.Signals(min(map(int, found)))
                 held.received.clear()
             return bool(found)
 
+        found: dict[Key, Sum] = {}
         self.signal, self.padding, size = None, False, len(team.ranks)
         try:
             # The number is in the name, so that a rank which broke out cannot meet the others in its next loop.
@@ -174,7 +175,7 @@ class together(Generic[_T]):
                 # Apart from the fetch, so that a loader that is then saved has not moved past an unused batch.
                 if is_signalled(f"together(), before item {count}"):
                     return
-                found = add_up(team, f"together(), item {count}", fetch)
+                found = add_up(team, f"together(), item {count}", fetch, is_rare=not found)
                 with_data = size - (found[_RAN_OUT].ranks if _RAN_OUT in found else 0)
                 if with_data < (1 if self._pad else size):
                     self._report(team, count, found[_RAN_OUT], bool(fetched))

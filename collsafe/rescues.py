@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from . import _signals
 from ._backends.plain import PlainTeam
 from ._election import Election
 from ._exchange import add_up
@@ -39,7 +40,7 @@ class RescueInfo:
     """What ``rescue`` tells ``save``.
 
     Attributes:
-        updates: How many updates this rank has finished since the rescue began.
+        updates: How many steps of an optimizer this rank has finished since the rescue began.
         together: All ranks are calling ``save``, and the process groups work.
         alone: No other rank is calling it.
     """
@@ -82,10 +83,9 @@ class rescue(agreed):
         super()._begin(team, block, parts)
         assert isinstance(block.state, StepState)
         state = block.state
-        self._sigterm, self._failed, inspect = Sigterm(team), None, state.inspect
+        self._sigterm, self._failed = Sigterm(team), None
         if sys.modules.get("torch"):
             keeper = load("_step.keeper").Keeper(parts, len(team.ranks), self._ignore, self._sigterm.check)
-            state.inspect = lambda vote: (inspect and inspect(vote)) or keeper.before_update(vote)
             state.parts.append(keeper)
             self._keeper = state.keeper = keeper
             keeper.is_told = self._is_a_guards
@@ -102,7 +102,7 @@ class rescue(agreed):
         try:
             return super()._leave(entry, error, may_skip)
         except (RankError, SystemExit) as final:
-            if self._failed is not None and (isinstance(final, RankError) or final.code):
+            if self._failed is not None and (isinstance(final, RankError) or final.code or _is_sigterm(self._failed)):
                 self._rescue(entry.team, entry.block, final)
             raise
         finally:
@@ -118,10 +118,11 @@ class rescue(agreed):
             log.error("collsafe: the job must end, and its work is saved if it can be: %s", report.headline(verdict))
         self._has_saved = False
         # The margin is for the ranks that only wait. They give up first.
-        with ending.saving(limit + timing.LINGER, f"collsafe: {report.render(verdict)}"):
+        with _signals.loaders_unheard(), ending.saving(limit + timing.LINGER, f"collsafe: {report.render(verdict)}"):
             outcome = self._decide(team, block, verdict, error, limit)
         if isinstance(error, RankError):
             error.args = (f"{str(error).replace(report.NO_CHECKPOINT, '')}\n{outcome}",)
+            ending.tell_torchrun(verdict, team.rank, str(error))
         if self._has_saved or (outcome.startswith(_NOTHING) and team.rank == min(verdict.survivors, default=team.rank)):
             log.warning("collsafe: %s", outcome)
             if journal.is_on():
@@ -199,6 +200,11 @@ class rescue(agreed):
 
 class Saved(str):
     """What a guard's save has done, in place of the usual words."""
+
+
+def _is_sigterm(failed: Failed) -> bool:
+    """Lightning's handler ends the loop with an exit that has no status."""
+    return any(each.type_name == "SIGTERMException" for each in failed.verdict.causes)
 
 
 def _nothing(rank: int, flaw: str) -> str:

@@ -113,7 +113,7 @@ class Attempt(Try):
     def _begin(self, team: Team, block: Block, parts: list[Part]) -> None:
         super()._begin(team, block, parts)
         assert isinstance(block.state, StepState)
-        block.state.inspect = lambda vote: self._check_complete()
+        block.state.inspect = self._check_complete
         if sys.modules.get("torch"):
             self._window = load("_step.window").Window(block.state)
 

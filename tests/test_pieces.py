@@ -87,6 +87,26 @@ def test_what_cannot_be_cut_is_named_at_the_first_try(batch, text):
         pieces_of(batch, 1)
 
 
+def test_other_mappings_are_cut_without_harm_to_the_original():
+    class Own(collections.abc.MutableMapping):
+        def __init__(self, items):
+            self.own = dict(items)
+
+        __getitem__, __setitem__ = (lambda self, key: self.own[key]), (lambda self, *pair: self.own.update([pair]))
+        __iter__, __len__, __delitem__ = (lambda self: iter(self.own)), (lambda self: len(self.own)), None
+
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    batch = Own({"x": torch.ones(4)})
+    assert [len(piece["x"]) for piece, _ in pieces_of(batch)] == [2, 2] and len(batch["x"]) == 4
+    assert [len(piece.x) for piece, _ in pieces_of(Attributes(x=torch.ones(4)))] == [2, 2]
+    with pytest.raises(ValueError, match=r"batch\['images'\] may hold its fields, or one tensor for each row"):
+        pieces_of({"images": list(torch.ones(3, 3, 2)), "y": torch.ones(3)})
+
+
 def test_a_function_may_cut_it():
     batch = {"x": torch.ones(3), "y": torch.ones(7)}
     found = pieces_of(batch, 3, cut=lambda _, count: [{"x": torch.ones(1)}, {"x": torch.ones(2)}][:count])

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..errors import DivergenceError
-from . import hints
+from . import hints, sums
 from .ledger import Page
 from .messages import Alarm, Answer, Cause, Fatal, Intent, Passed, Snapshot, Verdict
 from .ops import ANY_SOURCE, NEW_GROUP, Channel, Op, describe, shared_specs, signature
@@ -245,4 +245,6 @@ def audit(team: Sequence[int], snapshots: Sequence[Snapshot]) -> Passed | Alarm 
             return alarm
         if all(page.count - len(page.ops) <= lineup.least for page in lineup.pages.values()):
             matched.append((channel, lineup.least))
-    return find_stray_block(snapshots) or Passed(tuple(matched))
+    return find_stray_block(snapshots) or Passed(
+        tuple(matched), sums.merge(sums.Sums(e.rare) for e in snapshots).entries
+    )

@@ -17,6 +17,8 @@ from .text import MAX_MESSAGE, MAX_TRACEBACK, clip
 from .verdict import UPDATED, common_kinds, lineage, member_kinds, members
 
 _VERDICT = "_collsafe_verdict"
+KNOCK_ON = "_collsafe_may_be_knock_on"
+"""An attribute of an error whose reason may have come from another rank."""
 _MAX_CHAIN = 16
 _MAX_ATTRIBUTES = 16
 _MAX_ATTRIBUTE = 500
@@ -55,7 +57,8 @@ def causes_of(error: BaseException, rank: int, host: str) -> tuple[Cause, ...]:
     name = clip(kind.__name__, 200)
     wrapped = tuple(dict.fromkeys(each for inner in raised_from(error) for each in lineage(type(inner))))
     text = clip(text, MAX_TRACEBACK)
-    return (Cause((rank,), (host,), name, message, text, lineage(kind), _attributes(error), wrapped, _members(error)),)
+    details = (lineage(kind), _attributes(error), wrapped, _members(error))
+    return (Cause((rank,), (host,), name, message, text, *details, may_be_knock_on=KNOCK_ON in _namespace(error)),)
 
 
 def _leaves(error: BaseException) -> list[BaseException]:

@@ -27,13 +27,13 @@ class Digest(NamedTuple):
     known: int = 0
     """Of the positions that have a purpose. Where those differ, as through a stand-in, ``purposes`` proves nothing."""
 
-    def after(self, op: Op) -> Digest:
-        key = op.purpose.key
-        return Digest(
-            (self.calls * _FACTOR + signature(op.call)) % _MODULUS,
-            (self.purposes * _FACTOR + key) % _MODULUS,
-            (self.known * _FACTOR + bool(key)) % _MODULUS,
-        )
+    def after(self, ops: Iterable[Op]) -> Digest:
+        calls, purposes, known = self
+        for op in ops:
+            key = op.purpose.key
+            calls = (calls * _FACTOR + signature(op.call)) % _MODULUS
+            purposes, known = (purposes * _FACTOR + key) % _MODULUS, (known * _FACTOR + bool(key)) % _MODULUS
+        return Digest(calls, purposes, known)
 
     def before(self, op: Op) -> Digest:
         terms = signature(op.call), op.purpose.key, bool(op.purpose.key)
@@ -76,13 +76,27 @@ class _Track:
     outsiders: bool
     label: str
     count: int = 0
-    digest: Digest = field(default_factory=Digest)
     ops: deque[Op] = field(default_factory=lambda: deque(maxlen=MAX_OPS))
+    _digest: Digest = field(default_factory=Digest)
+    _undigested: list[Op] = field(default_factory=list)
+    """One loop over all of a step's costs less than a call for each, between kernels that empty the caches."""
 
     def append(self, op: Op) -> None:
         self.count += 1
-        self.digest = self.digest.after(op)
         self.ops.append(op)
+        self._undigested.append(op)
+        if len(self._undigested) > MAX_OPS:
+            self.digest()
+
+    def digest(self) -> Digest:
+        if self._undigested:
+            self._digest, self._undigested = self._digest.after(self._undigested), []
+        return self._digest
+
+    def pop(self) -> Op:
+        self.count -= 1
+        self._digest = self.digest().before(last := self.ops.pop())
+        return last
 
 
 class Ledger:
@@ -120,12 +134,7 @@ class Ledger:
         if track is None or op not in track.ops:
             return False
         later = []
-        while True:
-            last = track.ops.pop()
-            track.count -= 1
-            track.digest = track.digest.before(last)
-            if last is op:
-                break
+        while (last := track.pop()) is not op:
             later.append(last)
         for kept in reversed(later):
             track.append(kept)
@@ -171,7 +180,7 @@ class Ledger:
                 track.members,
                 track.outsiders,
                 track.count,
-                track.digest,
+                track.digest(),
                 tuple(track.ops)[-keep:],
                 unfinished=any(op.pending or op.queued for op in track.ops),
                 anchored=self._anchored,
@@ -185,7 +194,7 @@ class Ledger:
 
         On each channel one rank subtracts what the others add, so the vote compares ledgers at no extra cost.
         """
-        total = self._weight(self._team) * _mix(repr(tuple(path)))
+        total = self._weight(self._team) * _mix(tuple(path))
         for channel, track in self._tracks.items():
             if channel.source == ANY_SOURCE:
                 weight = 1
@@ -193,7 +202,7 @@ class Ledger:
                 weight = 1 if self._rank == channel.source else -1
             else:
                 weight = self._weight(track.members or self._team)
-            total += weight * _mix(f"{tuple(channel)}{tuple(track.digest)}")
+            total += weight * _mix((channel, track.digest()))
         return total
 
     def _weight(self, members: tuple[int, ...]) -> int:
@@ -213,5 +222,5 @@ class Ledger:
 
 
 @functools.lru_cache(maxsize=256)
-def _mix(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+def _mix(value: tuple[object, ...]) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), "little")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .ledger import Page
 from .ops import Channel, Op
+from .sums import Key, Sum
 
 Scalar = bool | int | float | str | None
 EVERYONE = (-1,)
@@ -93,6 +94,8 @@ class Cause:
     members: tuple[Member, ...] = ()
     hint: str = ""
     """For a diagnosis: one line on what to do."""
+    may_be_knock_on: bool = False
+    """It counts only if no rank has failed in another way."""
 
     def __post_init__(self) -> None:
         if not self.ranks or len(self.ranks) != len(self.hosts):
@@ -145,6 +148,8 @@ class Snapshot:
     """Groups on which its other threads may issue operations that the ledger does not see."""
     outgoing: tuple[tuple[str, int], ...] = ()
     """By group: the order of the latest unfinished operation that takes data from its device out of the team."""
+    rare: tuple[tuple[Key, Sum], ...] = ()
+    """Its numbers, in a block that seldom has any."""
 
 
 @dataclass(frozen=True)
@@ -262,6 +267,7 @@ class Passed:
     """The audit found only operations that cross the block's end."""
 
     matched: tuple[tuple[Channel, int], ...]
+    rare: tuple[tuple[Key, Sum], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -109,8 +109,9 @@ def fold_places(places: Mapping[int, str]) -> tuple[tuple[str, tuple[int, ...]],
 
 def draft(block: str, reports: Sequence[FailureReport], found: Iterable[Cause] = (), problem: str = "") -> Verdict:
     """``found`` are diagnoses, and ``problem`` is what the plan had against going on."""
-    causes = fold([*(cause for report in reports for cause in report.causes), *found])
-    raised = {rank for report in reports for cause in report.causes for rank in cause.ranks}
+    own = [cause for report in reports for cause in report.causes]
+    own = [cause for cause in own if not cause.may_be_knock_on] or own
+    causes, raised = fold([*own, *found]), {rank for cause in own for rank in cause.ranks}
     problems = (f"on rank {report.rank}, {report.problem}" for report in reports if report.problem)
     served = {report.rank: {*report.served} for report in reports}
     deserted = {

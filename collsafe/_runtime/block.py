@@ -84,6 +84,8 @@ class Block:
     """Whether a failure of these classes will be skipped, and logged as that."""
     sums: Sums | None = None
     """This rank's numbers, if the block adds any up. Once it has passed, those of all ranks."""
+    is_rare: bool = False
+    """Whether they are nearly always empty on all ranks. Then they cost nothing, and otherwise an audit."""
 
     # Set on entry
     machine: StateMachine | None = None

@@ -108,7 +108,7 @@ def exiting_on(error: BaseException | None) -> None:
     if verdict is None or _rank is None or _exiting:
         return
     _exiting = True
-    tell_torchrun(verdict, _rank)
+    tell_torchrun(verdict, _rank, str(error) if isinstance(error, Exception) else "")
     grace = _settings.latest.grace
     if grace < math.inf:
         main = threading.main_thread().ident or 0
@@ -138,13 +138,13 @@ def teardown_over() -> None:
         _teardown = None
 
 
-def tell_torchrun(verdict: Verdict, rank: int) -> None:
+def tell_torchrun(verdict: Verdict, rank: int, text: str = "") -> None:
     """torchrun prints the error file with the earliest timestamp as the root cause, so a peer's is dated later."""
     path = os.environ.get("TORCHELASTIC_ERROR_FILE")
     if not path:
         return
     culprit = bool(verdict.causes) and rank in verdict.causes[0].ranks
     when = int(time.time()) + (-timing.LAST_STEP_WAIT if culprit else 1)
-    details = {"py_callstack": report.render(verdict), "timestamp": str(int(when))}
+    details = {"py_callstack": text or report.render(verdict), "timestamp": str(int(when))}
     with contextlib.suppress(OSError), open(path, "w", encoding="utf-8") as file:
         json.dump({"message": {"message": report.headline(verdict), "extraInfo": details}}, file)

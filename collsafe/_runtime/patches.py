@@ -18,6 +18,7 @@ class Patch(str, enum.Enum):
     INITIALISATION = "init_process_group and destroy_process_group"
     EXCEPTHOOK = "sys.excepthook"
     TERMINATION = "The handler of SIGTERM, where the program has none"
+    WORKERS = "The function by which a loader's worker sets up its signals"
     EXIT = "sys.exit, and mpi4py's abort status"
     UPDATES = "Global hooks on an optimizer's step, and the update of a DeepSpeed engine or a ZeRO optimizer"
     BACKWARD = "Autograd's entry point"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import random
@@ -16,6 +17,7 @@ from .._protocol.verdict import UPDATED
 from .part import Part
 
 _DREW, _STUCK = Fact("drew"), Fact("same draw")
+_HEADER = object.__basicsize__
 _MAX_PASSES = 16
 """How many other blocks a loop may have between two tries of one."""
 
@@ -27,11 +29,48 @@ class _Generator(NamedTuple):
     seed: Callable[[int], object]
 
 
+def _memory_of(*objects: object) -> list[bytes]:
+    """Without the counts of references."""
+    return [ctypes.string_at(id(each) + _HEADER, type(each).__basicsize__ - _HEADER) for each in objects]
+
+
+def _unless_unchanged(get: Callable[[], Any], raw: Callable[[], object]) -> Callable[[], Any]:
+    """Python and NumPy take 50 microseconds to list the numbers of their states, which most steps never draw from.
+    The objects' own bytes tell that in one."""
+    last: tuple[object, Any] = None, None
+
+    def cached() -> Any:
+        nonlocal last
+        if (now := raw()) is None or now != last[0]:
+            state = get()
+            last = now if raw() == now else None, state  # Another thread may have drawn meanwhile.
+        return last[1]
+
+    return cached
+
+
+@functools.cache
+def _pythons() -> _Generator:
+    own = random.seed.__self__  # type: ignore[attr-defined]
+    get = _unless_unchanged(random.getstate, lambda: (_memory_of(own), own.gauss_next))
+    return _Generator((random, own), get, random.setstate, random.seed)
+
+
+@functools.cache
+def _numpys(numpy: Any) -> _Generator:
+    own = numpy.mtrand._rand
+
+    def raw() -> object:
+        return _memory_of(own, own._bit_generator) if type(own._bit_generator) is numpy.MT19937 else None
+
+    get = _unless_unchanged(functools.partial(numpy.get_state, legacy=False), raw)
+    return _Generator((numpy, own), get, numpy.set_state, lambda seed: numpy.seed(seed >> 32))
+
+
 def _defaults() -> Iterator[_Generator]:
-    yield _Generator((random, random.seed.__self__), random.getstate, random.setstate, random.seed)  # type: ignore[attr-defined]
+    yield _pythons()
     if (numpy := sys.modules.get("numpy.random")) and hasattr(numpy, "RandomState"):  # It may be half imported.
-        aliases, get = (numpy, numpy.mtrand._rand), functools.partial(numpy.get_state, legacy=False)
-        yield _Generator(aliases, get, numpy.set_state, lambda seed: numpy.seed(seed >> 32))
+        yield _numpys(numpy)
     if torch := sys.modules.get("torch"):
         devices, kind = load("_torch.devices"), torch.accelerator.current_accelerator()
         # There are none until the program uses a device.
@@ -66,7 +105,9 @@ class GeneratorsPart(Part):
     def __init__(self, ignore: Sequence[object], failures: Failures, tries: int) -> None:
         """``tries``: after how many failures in a row the generators move on."""
         ignored = set(map(id, ignore))
-        self._saved = [(each, each.get()) for each in _defaults() if ignored.isdisjoint(map(id, each.aliases))]
+        self._saved = [
+            (each, each.get()) for each in _defaults() if not ignored or ignored.isdisjoint(map(id, each.aliases))
+        ]
         self._failures, self._tries = failures, tries
 
     def resume(self, earlier: Part) -> None:

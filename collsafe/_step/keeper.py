@@ -11,7 +11,7 @@ from torch import nn
 
 from .._protocol.messages import Verdict
 from .._protocol.verdict import CAN_SAVE
-from .._torch import devices, survey
+from .._torch import devices, memory, survey
 from . import framework, ignored, inventory, rest, wrappers
 from .buffers import SavedBuffers
 from .framework import Holding
@@ -19,6 +19,14 @@ from .generators import Failures, GeneratorsPart
 from .marks import Marks
 from .part import Part
 from .schedules import SavedSchedules
+
+_SAMPLES = 8
+"""Of how many weights a few values are kept, to show a swap of them all through ``data``, as for an average."""
+
+
+def _corner(weight: torch.Tensor) -> torch.Tensor:
+    is_readable = survey.is_plain(weight) and weight.is_contiguous() and weight.untyped_storage().nbytes()
+    return weight.detach().view(-1)[:4] if is_readable else torch.zeros(1)
 
 
 class Keeper(Part):
@@ -54,14 +62,23 @@ class Keeper(Part):
         self._schedules, self._generators = SavedSchedules(), GeneratorsPart(self._ignore, Failures(), 0)
         self._written: set[int] = set()
         self._is_settled = True
+        trained = [
+            each for each in inventory.tensors_in(everything) if each.requires_grad and type(each) is nn.Parameter
+        ]
+        self._samples = [(each, _corner(each).clone()) for each in trained[:: len(trained) // _SAMPLES + 1]]
+
+    def end_step(self) -> None:
+        rest.note_pass()
+        self.settle()
 
     def before_pass(self) -> None:
         """What follows an update, such as a scheduler's step, is over by the next forward pass."""
-        if not self.is_told and (not self._is_settled or self._rest.updates != rest.updates):
+        is_stale = not self._is_settled or self._rest.updates != rest.updates
+        if is_stale and not self.is_told and torch.is_grad_enabled():  # An evaluation may have swapped the weights.
             self.settle()
         self._check()
 
-    def before_update(self, vote: Callable[[], None]) -> None:
+    def before_update(self) -> None:
         """An update that is queued behind a collective would run on garbage if that were aborted."""
         self._check()
         if (process := rest.process()) is not None and process.backlog.device is not None:
@@ -97,6 +114,10 @@ class Keeper(Part):
         watched = [root for root in roots if not any(e.holding() is Holding.PART for e in rest.frameworks_of([root]))]
         if flaw := rest.put_back(watched, self._rest, self, left_alone):
             return flaw
+        own = {id(each) for root in watched for each in root.parameters()} - left_alone
+        for weight, before in self._samples if self._rest.updates == rest.updates else ():
+            if id(weight) in own and not torch.equal(memory.bytes_of(_corner(weight).clone()), memory.bytes_of(before)):
+                return f"{inventory.name_of(weight)} has changed since the last update"
         if self._is_settled:
             self._schedules.restore(left_alone)
             self._generators.restore()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -38,6 +39,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_modules_seen = 0
 _muted: list[contextlib.ExitStack] = []
 """Not by thread, since checkpointing starts backward passes in autograd's."""
 
@@ -51,6 +53,7 @@ def _surroundings() -> list[Surroundings]:
 
 
 def _before_pass() -> None:
+    rest.note_pass()
     for state in updates.thread.steps:
         if state.keeper is not None:
             state.keeper.before_pass()
@@ -117,6 +120,7 @@ def _is_for_weights(_: Any = None, __: Any = None, create_graph: bool = False, i
 
 @never_compiled
 def _before_backward(outputs: Any) -> None:
+    rest.note_pass()
     for state in updates.thread.steps:
         state.begin_backward()
     for state in updates.thread.steps:
@@ -170,6 +174,10 @@ def _watch_scaler(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def install() -> None:
     """For each step, since a framework may be imported late."""
+    global _modules_seen
+    if not patches.is_new(Patch.WRAPPERS) and _modules_seen == len(sys.modules):
+        return
+    _modules_seen = len(sys.modules)
     wrappers.follow(_running)
     for kind, method in framework.updaters():
         patches.replace(Patch.UPDATES, kind, method, updates.around_update)

@@ -7,6 +7,7 @@ import weakref
 import zlib
 from collections.abc import Iterable
 from types import CodeType, FrameType
+from typing import Any
 
 from torch import nn
 
@@ -34,6 +35,8 @@ class _Model:
 
 
 _models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
+_running: weakref.WeakKeyDictionary[nn.Module, Purpose] = weakref.WeakKeyDictionary()
+_places: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
@@ -50,27 +53,36 @@ def _reader_for(frame: FrameType) -> Reader | None:
 
 
 def _purpose_of(frame: FrameType | None) -> Purpose:
-    innermost = outermost = serving = None
-    while frame is not None:
-        if (code := frame.f_code) is _CALL:
-            innermost, outermost = innermost or frame, frame
-        elif serving is None and innermost is None:
+    """It goes up the stack only to the first frame that tells, since the rest is the same as the last time."""
+    try:
+        while frame is not None:
+            if (code := frame.f_code) is _CALL:
+                module = frame.f_locals["self"]
+                if (found := _running.get(module)) is None:
+                    name = (model := _model_around(frame)) and model.paths.get(id(module))
+                    found = _running[module] = Purpose((name or type(module).__name__,))
+                return found
             known = _readers.get(id(code))
             if reader := known[1] if known else _reader_for(frame):
-                serving = reader, frame
-        frame = frame.f_back
-    try:
-        model = outermost and _model(outermost.f_locals["self"])
-        if serving is not None and (served := serving[0](serving[1])).names:
-            # Wrappers that lie side by side each count their names from themselves.
-            place = model.paths.get(id(served.module), "") if model and model.has_several_wrappers else ""
-            return _serving(served.names, place, served.unit)
-        if model is None or innermost is None:
-            return NO_PURPOSE
-        module = innermost.f_locals["self"]
-        return Purpose((model.paths.get(id(module)) or type(module).__name__,))
+                if (served := reader(frame)).names:
+                    return _serving(served.names, _place(served.module, frame), served.unit)
+                return _purpose_of(frame.f_back)
+            frame = frame.f_back
     except (AttributeError, KeyError, IndexError, TypeError, ValueError):
-        return NO_PURPOSE  # A framework's private names may change, and that must not end a healthy run.
+        pass  # A framework's private names may change, and that must not end a healthy run.
+    return NO_PURPOSE
+
+
+def _place(module: Any, frame: FrameType) -> str:
+    """Wrappers that lie side by side each count their names from themselves."""
+    if module is not None and module not in _places and (model := _model_around(frame)) is not None:
+        _places[module] = model.paths.get(id(module), "") if model.has_several_wrappers else ""
+    return "" if module is None else _places.get(module, "")
+
+
+def _model_around(frame: FrameType) -> _Model | None:
+    calls = [each for each in frames.walk(frame) if each.f_code is _CALL]
+    return _model(calls[-1].f_locals["self"]) if calls else None
 
 
 def _model(root: nn.Module) -> _Model:

@@ -26,6 +26,8 @@ _update_order = 0
 """That of the first operation after the last update."""
 has_run_since = False
 """Whether a wrapper has begun a pass since the last update."""
+_stepped: set[int] = set()
+"""The ids of the optimizers that have stepped since the last pass."""
 drifted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """Those that ``check_replicas`` has last found apart."""
 
@@ -41,8 +43,14 @@ def _mark() -> int:
     return own.order
 
 
-def note_update() -> None:
+def note_pass() -> None:
+    if _stepped:
+        _stepped.clear()
+
+
+def note_update(updater: object) -> None:
     global updates, _update_order, has_run_since
+    _stepped.add(id(updater))
     updates, _update_order, has_run_since = updates + 1, _mark(), False
 
 
@@ -88,6 +96,13 @@ def _optimizers_of(weights: Sequence[torch.Tensor]) -> Iterator[Any]:
     return (each for each in inventory.optimizers if not own.isdisjoint(map(id, inventory.parameters_of(each))))
 
 
+def _awaits_an_optimizer(root: nn.Module) -> bool:
+    """One of a model's several optimizers has stepped, and another that has gradients has not."""
+    own = list(_optimizers_of(list(root.parameters()))) if _stepped else []
+    waiting = (weight for each in own if id(each) not in _stepped for weight in inventory.parameters_of(each))
+    return any(id(each) in _stepped for each in own) and any(each.grad is not None for each in waiting)
+
+
 def non_finite(roots: Sequence[nn.Module]) -> str:
     """A buffer may be a mask, which holds infinities."""
     found = frameworks_of(roots)
@@ -111,7 +126,7 @@ def doubt(roots: Sequence[nn.Module], verdict: Verdict, is_updating: bool, rest:
     is_aborted = own is not None and own.job.state.aborted
     if not roots:
         return "no model is known. Give it as the target"
-    if is_updating:
+    if is_updating or any(map(_awaits_an_optimizer, roots)):
         return "it was in the midst of an update"
     if has_diverged(verdict) or any(each in drifted for each in roots):
         return "the ranks have diverged"

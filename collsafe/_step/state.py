@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 _UPDATES = "updates"
 
-Inspection = Callable[[Callable[[], None]], None]
-"""Runs before the vote on an update, and may raise. It is given a function that waits for the other ranks."""
+Inspection = Callable[[], None]
+"""Runs before the vote on an update, and may raise."""
 
 
 class TargetState(TrainingState):

@@ -87,9 +87,10 @@ def _begin(updater: object) -> _Voters:
         if state.surroundings is not None:
             state.surroundings.before_update(updater)
     site = frames.site(sys._getframe()) if voters else ""
-    for inspect, (state, team) in {state.inspect: (state, team) for state, team in voters}.items():
-        if inspect is not None:
-            inspect(functools.partial(state.vote, site, team))
+    for inspect in filter(None, dict.fromkeys(state.inspect for state, _ in voters)):
+        inspect()
+    for keeper in filter(None, {state.keeper for state, _ in voters}):
+        keeper.before_update()
     for team, state in {team: state for state, team in voters}.items():
         state.vote(site, team)
     for state, _ in voters:
@@ -97,15 +98,14 @@ def _begin(updater: object) -> _Voters:
     return voters
 
 
-def _end(voters: _Voters) -> None:
-    rest.note_update()
+def _end(updater: object, voters: _Voters) -> None:
+    rest.note_update(updater)
     for state, team in voters:
         state.updates[team.ranks] += 1
         state.updating = False
         state.saves.forget()
-    for keeper in {state.keeper for state, _ in voters}:
-        if keeper is not None:
-            keeper.after_update()
+    for keeper in filter(None, {state.keeper for state, _ in voters}):
+        keeper.after_update()
 
 
 def around_update(plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -116,7 +116,7 @@ def around_update(plain: Callable[..., Any]) -> Callable[..., Any]:
     def _take_model_step(engine: object, *args: Any, **kwargs: Any) -> Any:
         voters = [] if _noted_in_backward(engine) else _begin(engine)
         result = plain(engine, *args, **kwargs)
-        _end(voters)
+        _end(engine, voters)
         return result
 
     return _take_model_step
@@ -145,6 +145,6 @@ def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tup
 
 def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if thread.stepping and thread.stepping[-1].optimizer is optimizer:
-        _end(thread.stepping.pop().voters)
+        _end(optimizer, thread.stepping.pop().voters)
     else:
-        rest.note_update()
+        rest.note_update(optimizer)

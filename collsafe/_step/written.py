@@ -57,16 +57,18 @@ class Written:
 
     def add(self, tensors: Sequence[torch.Tensor], alike_on: tuple[int, ...]) -> None:
         """``alike_on``: the ranks that all get the same result, if there are any."""
-        for tensor in (each for each in tensors if _key(each)):
-            memory = self._find(tensor) or _Memory(_watch(tensor), [])
-            self._memories[_key(tensor)] = memory
+        for tensor in tensors:
+            if not (key := _key(tensor)):
+                continue
+            if (memory := self._memories.get(key)) is None or memory.is_gone():
+                memory = self._memories[key] = _Memory(_watch(tensor), [])
             if alike_on:
                 self._counts[alike_on] += 1
-                if all(each.ranks != alike_on for each in memory.shares):
+                if not memory.shares or all(each.ranks != alike_on for each in memory.shares):
                     memory.shares.append(Share(alike_on, str(self._counts[alike_on])))
                 # At once, since an update by hand may drop the gradient before anything else is heard of the step.
                 if not internals.in_backward():
-                    self._claim(_key(tensor))
+                    self._claim(key)
         if len(self._memories) > self._limit:
             self._memories = {key: each for key, each in list(self._memories.items()) if not each.is_gone()}
             self._limit = max(_PRUNE_AT, 2 * len(self._memories))

@@ -32,7 +32,7 @@ class Dropped(Exception):
 class Connection(Protocol):
     """The store's own requests. It applies those of one connection in order. Each may raise ``Dropped``."""
 
-    def add(self, key: str, amount: int) -> int: ...
+    def add(self, key: str, amount: int, then_awaits: str | None = None) -> int: ...
 
     def set(self, key: str, value: bytes, deleting: Sequence[str] = ()) -> None: ...
 
@@ -161,10 +161,10 @@ class Store:
                 return reply
         raise StoreLost("it keeps closing the connection")
 
-    def add(self, key: str, amount: int) -> int | None:
-        """The new total. None if it is unknown whether ``amount`` was added."""
+    def add(self, key: str, amount: int, then_awaits: str | None = None) -> int | None:
+        """The new total. None if it is unknown whether ``amount`` was added. A wait may go out with it."""
         try:
-            total = self.connection.add(key, amount)
+            total = self.connection.add(key, amount, then_awaits)
         except Dropped as error:
             self._mend(error)
             return None

@@ -335,6 +335,7 @@ class StoreMonitor(Monitor):
             site=blocks[-1].site if blocks else "",
             problem=f"a connection failed: {first_line(broken.text)}" if broken else "",
             overflowed=operations.ledger.overflowed,
+            rare=next((each.sums.entries for each in blocks[-1:] if each.sums and each.is_rare and not now.level), ()),
         )
         return operations.complete(snapshot)
 

@@ -155,15 +155,20 @@ class TcpConnection:
             raise MalformedRecord(f"a value of {size} bytes is over the limit of {MAX_BYTES}")
         return self._read(size)
 
-    def add(self, key: str, amount: int) -> int:
-        self._send(_ADD + _key(key) + _NUMBER.pack(amount))
+    def add(self, key: str, amount: int, then_awaits: str | None = None) -> int:
+        """In one packet, the two requests wake the server only once."""
+        waiting = b"" if then_awaits is None else _WAIT + _ONE + _key(then_awaits)
+        self._send(_ADD + _key(key) + _NUMBER.pack(amount) + waiting)
+        self._awaited = then_awaits
         total: int = _NUMBER.unpack(self._read(_NUMBER.size))[0]
         self._in_step = True
         return total
 
     def set(self, key: str, value: bytes, deleting: Sequence[str] = ()) -> None:
+        if ends_wait := self._awaited == key and self._in_step:
+            self._awaited = None  # It need not be cancelled, since this has it answered.
         self._send(_SET + _key(key) + _blob(value) + b"".join([_DELETE + _key(each) for each in deleting]))
-        self._unread = _NUMBER.size * len(deleting)
+        self._unread = _NUMBER.size * len(deleting) + ends_wait
         self._in_step = True
 
     def append(self, key: str, value: bytes) -> None:

@@ -11,6 +11,7 @@ from .._protocol import diagnosis, exceptions, timing
 from .._protocol.comparisons import Comparisons
 from .._protocol.machine import Phase, Round
 from .._protocol.messages import Alarm, Answer, Broken, Fact, FailureReport, Print, RecoveryAck, Verdict
+from .._protocol.sums import Sums
 from .._protocol.text import first_line
 from .._runtime.block import Block, Unwind
 from .._runtime.job import Job
@@ -127,6 +128,8 @@ class StoreTeam(Agreement):
             votes = not (has_failed or thread.broken or now.level)
             self._counts = self._ledger.counts()
             share = self._ledger.share([each.name for each in thread.blocks_of(machine)])
+        if block.is_rare and block.sums and block.sums.entries:
+            share += 1  # So the shares do not cancel, and the audit collects the numbers.
         interrupted = None
         try:
             if not (votes and self._voter.cast(share, block)):
@@ -138,7 +141,9 @@ class StoreTeam(Agreement):
             interrupted = error
         if interrupted is not None:
             self._object(block, interrupted)
-        if not now.level and block.sums is not None:
+        if not now.level and block.is_rare:
+            block.sums = Sums(now.passed.rare if now.passed else ())
+        elif not now.level and block.sums is not None:
             self._voter.finish_sums(block, passed=True)
         return not now.level
 
@@ -197,7 +202,7 @@ class StoreTeam(Agreement):
 
     def _recover(self, block: Block) -> Verdict:
         verdict = super()._recover(block)
-        if block.sums is not None:
+        if block.sums is not None and not block.is_rare:
             self._voter.finish_sums(block, passed=False)
         return verdict
 

@@ -69,7 +69,7 @@ class Voter:
             return False
         team.thread.parked_at = machine
         try:
-            numbers = b"" if block.sums is None else wire.encode(block.sums)
+            numbers = b"" if block.sums is None or block.is_rare else wire.encode(block.sums)
             if relay.follows:
                 if len(numbers) > MAX_ENCLOSURE:
                     self._contribute({self._index: numbers})
@@ -78,7 +78,8 @@ class Voter:
             else:
                 if numbers:
                     self._contribute({each.place: each.enclosure for each in relay.heard} | {self._index: numbers})
-                total = self.store.add(keys.votes(now.number), ballot + sum([each.ballot for each in relay.heard]))
+                ballot += sum([each.ballot for each in relay.heard])
+                total = self.store.add(keys.votes(now.number), ballot, then_awaits=keys.gate(now.number))
                 standing = Standing.UNKNOWN if total is None else self._monitor.tally.standing(total)
                 if standing is Standing.PASSED:
                     self.store.set(keys.gate(now.number), b"1", deleting=keys.of_exit(now.number - 1))
@@ -100,7 +101,7 @@ class Voter:
                     return True
             if not self._wait_until(lambda: now.gate is Standing.SHUT, self.hear_gate):
                 return False
-        if relay.leads and block.sums is None:
+        if relay.leads and (block.sums is None or block.is_rare):
             relay.send(Message(now.number))
         return True
 

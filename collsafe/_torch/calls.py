@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ KNOWN = frozenset(
 )
 """The operators that have a stand-in."""
 
+_Shapes = tuple[tuple[torch.dtype, torch.Size], ...]
 _DTYPES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype}
 
 
@@ -79,11 +81,11 @@ class Layout:
         reduction = 0 if shown is None else shown()
         if first is not None and first.is_sparse and kind == "allreduce_":
             options = (float(first.sparse_dim()),)
-            call = Call("sparse_allreduce", device, _specs(inputs), reduction=reduction, options=options)
+            call = Call("sparse_allreduce", device, _specs(_shapes(inputs)), reduction=reduction, options=options)
             return Request(call, inputs, device=place)
         root = NOBODY if self._root is None else args[self._root]
         splits = ((), ()) if self._splits is None else (tuple(args[self._splits + 1]), tuple(args[self._splits]))
-        call = Call(kind, device, _specs(inputs), _specs(outputs), root, reduction, *splits)
+        call = _call(kind, device, _shapes(inputs), _shapes(outputs), root, reduction, splits)
         # The dispatcher leaves out trailing arguments that have their default.
         if self._config is not None and self._config < len(args) and args[self._config] is not None:
             call = call._replace(no_stand_in="it was given a config, which must be the same on all ranks")
@@ -101,7 +103,17 @@ def _flatten(value: Any) -> list[torch.Tensor]:
     return [tensor for row in value for tensor in row] if value and isinstance(value[0], list) else value
 
 
-def _specs(tensors: list[torch.Tensor]) -> tuple[Spec, ...]:
+def _shapes(tensors: list[torch.Tensor]) -> _Shapes:
     if len(tensors) == 1:
-        return ((_DTYPES[tensors[0].dtype], tuple(tensors[0].shape)),)
-    return tuple([(_DTYPES[tensor.dtype], tuple(tensor.shape)) for tensor in tensors]) if tensors else ()
+        return ((tensors[0].dtype, tensors[0].shape),)
+    return tuple([(tensor.dtype, tensor.shape) for tensor in tensors]) if tensors else ()
+
+
+def _specs(shapes: _Shapes) -> tuple[Spec, ...]:
+    return tuple([(_DTYPES[dtype], tuple(shape)) for dtype, shape in shapes])
+
+
+@functools.lru_cache(maxsize=4096)
+def _call(kind: str, device: str, inputs: _Shapes, outputs: _Shapes, root: int, reduction: int, splits: Any) -> Call:
+    """Each step repeats those of the last."""
+    return Call(kind, device, _specs(inputs), _specs(outputs), root, reduction, *splits)

@@ -56,7 +56,7 @@ class PollingConnection:
             pass_on_if_foreign(error)
             raise Dropped(str(error)) from None
 
-    def add(self, key: str, amount: int) -> int:
+    def add(self, key: str, amount: int, then_awaits: str | None = None) -> int:
         with self._use() as store:
             return int(store.add(key, amount))
 

@@ -23,6 +23,8 @@ class Found(NamedTuple):
 
 def is_plain(tensor: object) -> bool:
     """Whether it has memory of its own that can be read."""
+    if type(tensor) is torch.Tensor and not torch._C._is_torch_function_mode_enabled():  # Each collective asks.
+        return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
     kind = type(tensor)
     if issubclass(kind, nn.parameter.UninitializedParameter | nn.parameter.UninitializedBuffer):
         return False

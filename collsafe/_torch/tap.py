@@ -73,10 +73,10 @@ def _warn_once(name: str) -> None:
 
 def _kernel(name: str, operator: Any, layout: Layout) -> Callable[..., Any]:
     assert layout.group is not None
-    group_index = layout.group
+    group_index, redispatch, may_wait = layout.group, operator.redispatch, name in ("broadcast_", "allgather_")
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(operator.redispatch, keyset & internals.AFTER_TAP, *args, **kwargs)
+        run = functools.partial(redispatch, keyset & internals.AFTER_TAP, *args, **kwargs)
         if (observer is None and not _trace.listeners) or keyset.has(internals.META):
             return run()
         if name not in KNOWN:
@@ -85,7 +85,7 @@ def _kernel(name: str, operator: Any, layout: Layout) -> Callable[..., Any]:
         group = groups.describe(process_group)
         request = layout.read(args, group.own_rank)
         backend = groups.backend_for(group, process_group, request.call.device)
-        caller = sys._getframe().f_back
+        caller = sys._getframe().f_back if may_wait or request.device is not None else None
         if request.device is not None and devices.is_queued(request.call.device, backend):
             if devices.is_capturing(request.device):
                 if (current := observer) is not None:
@@ -94,9 +94,7 @@ def _kernel(name: str, operator: Any, layout: Layout) -> Callable[..., Any]:
             request = queueing.complete(request, group, process_group, caller)
         # DDP's C++ would go on to build its buckets from filler before Python had a chance to raise.
         wait_here = (
-            name in ("broadcast_", "allgather_")
-            and caller is not None
-            and internals.is_ddp(frames.module_of(caller), caller.f_code.co_name)
+            may_wait and caller is not None and internals.is_ddp(frames.module_of(caller), caller.f_code.co_name)
         )
         if next_inputs:
             request.inputs[0].copy_(torch.tensor(next_inputs.pop(0)))

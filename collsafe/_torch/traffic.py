@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 import threading
 import weakref
@@ -26,6 +27,7 @@ from .records import ProcessRecord, TeamRecord
 
 _ALIKE = ("allreduce_", "allreduce_coalesced_", "sparse_allreduce", "broadcast_")
 """These leave the same values on all ranks of their group."""
+_is_strict = operator.attrgetter("strict")
 purpose_of: Callable[[FrameType | None], Purpose] = lambda frame: NO_PURPOSE  # noqa: E731
 """Replaced by the code that knows the frameworks."""
 
@@ -57,11 +59,11 @@ class Traffic:
                 process.background.note(group, call, frames.site(sys._getframe(1)))
             return None
         channel = _channel(group, backend, request, job.rank)
-        thread, site = owners[0].team.thread, frames.site(sys._getframe(1))
+        thread, site = owners[0].team.thread, frames.site(caller := sys._getframe(2))
         if not site and ident != thread.ident:
             site = frames.site(frames.of_thread(thread.ident))  # Autograd's thread works for the line that waits.
         op = Op(call, site, pending=True, queued=request.queued, in_backward=internals.in_backward())
-        op.purpose = purpose_of(sys._getframe(1))
+        op.purpose = purpose_of(caller)
         addresses = []
         for tensor in request.written:
             op.writes_state |= issubclass(type(tensor), torch.nn.Parameter)
@@ -70,7 +72,8 @@ class Traffic:
         alike_on = group.ranks if call.kind in _ALIKE else ()
         for block in thread.blocks[:] if request.written or alike_on else ():
             block.state.wrote(request.written or request.inputs, alike_on)
-        if not channel.point_to_point and group.ranks and not job.state.aborted:
+        is_strict = job.is_strict or any(map(_is_strict, thread.blocks))
+        if is_strict and not channel.point_to_point and group.ranks and not job.state.aborted:
             for record in self._strict(thread, owners, group)[:1]:
                 record.strictness.check(channel, op)
         fields = (op, channel, group, ledgers, tuple(addresses))

@@ -81,9 +81,9 @@ class _Guard:
         self._end_step(None if step.skipped else engine.skipped_steps > skipped)
         return self._no_loss().detach() if step.skipped else loss
 
-    def _end_step(self, dropped: bool | None) -> None:
+    def _end_step(self, dropped: bool | None, is_quiet: bool = False) -> None:
         engine = self._engine
-        self.health.end_step(engine, dropped)
+        self.health.end_step(engine, dropped, is_quiet=is_quiet)
         journal.end_step()
         self._steps += 1
         self.options.compare_replicas(engine, self._steps)
@@ -137,12 +137,14 @@ class _Guard:
 
     def _step(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         engine, skipping, self._skipping = self._engine, self._skipping, False
-        steps, dropped = engine.global_steps, engine.skipped_steps
+        steps, dropped, is_quiet = engine.global_steps, engine.skipped_steps, False
         if not skipping:
             name = f"{self.options.name} (update)"
-            with self.options.step(engine, name, self.health.before_update, self._carried) as step:
+            block = self.options.step(engine, name, self.health.before_update, self._carried)
+            block._has_news = self.health.has_news
+            with block as step:
                 plain(*args, **kwargs)
-            skipping = step.skipped
+            skipping, is_quiet = step.skipped, block._is_quiet
         self._carried.clear()
         if skipping or engine.global_steps > steps:
-            self._end_step(None if skipping else engine.skipped_steps > dropped)
+            self._end_step(None if skipping else engine.skipped_steps > dropped, is_quiet)

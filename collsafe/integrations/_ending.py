@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,7 +34,7 @@ class Run:
     def __init__(self, block: agreed, stop_on: tuple[signal.Signals, ...]) -> None:
         self._block: Any = block
         self._stop_on, self._held = stop_on, _signals.HeldSignals()
-        self._settled_at, self._has_stopped = 0, False
+        self._settled_at, self.has_stopped, self._began = 0, False, time.time()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -41,7 +43,7 @@ class Run:
         try:
             with self._block:
                 yield
-            if self._has_stopped:  # Not sooner, since the ranks may be sent theirs at different times.
+            if self.has_stopped:  # Not sooner, since the ranks may be sent theirs at different times.
                 self._held.received.clear()
         finally:
             self._held.release()
@@ -52,12 +54,12 @@ class Run:
 
     @property
     def token(self) -> str:
-        return str(self._block._token)
+        return str(getattr(self._block, "_token", "stop"))
 
     def settle(self) -> None:
         """This is where the trainer would write a checkpoint."""
         if self.rescues:
-            self._block._keeper.settle()
+            self._block._keeper.end_step()
             self._settled_at = self._block._keeper.updates
 
     @property
@@ -68,14 +70,23 @@ class Run:
     def has_only_weights(self) -> bool:
         return bool(self._block._keeper.holding().name != "ALL")
 
+    def free_name(self, final: Path) -> Path:
+        """What an earlier run has left under that name is neither replaced, nor taken for this run's."""
+        others = (final.with_stem(f"{final.stem}-v{number}") for number in itertools.count(1))
+        return next(
+            each
+            for each in itertools.chain([final], others)
+            if not each.exists() or each.stat().st_mtime >= self._began
+        )
+
     def is_signalled(self, target: object, step: int) -> bool:
         """On every rank, after the same step."""
         if not self._stop_on:
             return False
         own: dict[Key, float] = {int(each): 1.0 for each in self._held.received}
         team = team_of(target)
-        if found := add_up(team, "stop_on", lambda: own):
-            self._stop_on, self._has_stopped = (), True
+        if found := add_up(team, "stop_on", lambda: own, is_rare=True):
+            self._stop_on, self.has_stopped = (), True
             if team.rank == team.ranks[0]:
                 name = signal.Signals(min(map(int, found))).name
                 log.warning(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,11 +22,11 @@ NO_LABELS = (
 
 
 class Extremes:
-    """The least and greatest value of each tensor that passes. They stay on the device until they are needed."""
+    """What shows a NaN or an infinity in each tensor that passes. It stays on the device until it is needed."""
 
     def __init__(self) -> None:
-        self._seen: list[tuple[str, str, bool]] = []
-        self._bounds: list[torch.Tensor] = []
+        self._seen: list[tuple[str, torch.dtype, bool]] = []
+        self.bounds: list[torch.Tensor] = []
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def note(self, name: str, tensor: torch.Tensor, may_mask: bool = False) -> None:
@@ -34,19 +34,22 @@ class Extremes:
         values = finite.floats_of(tensor)
         if values is not None:
             values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-            self._seen.append((name, str(tensor.dtype).removeprefix("torch."), may_mask))
-            self._bounds += values.aminmax()
+            self._seen.append((name, tensor.dtype, may_mask))
+            self.bounds += values.aminmax()
 
-    def take_first_flaw(self) -> str:
-        seen, bounds = self._seen, finite.read(self._bounds)
-        self.clear()
-        for (name, dtype, may_mask), least, greatest in zip(seen, bounds[::2], bounds[1::2], strict=True):
+    def take(self) -> Extremes:
+        """What it has seen so far. It goes on empty."""
+        taken = Extremes()
+        taken._seen, taken.bounds, self._seen, self.bounds = self._seen, self.bounds, [], []
+        return taken
+
+    def first_flaw(self, read: Sequence[float] | None = None) -> str:
+        """``read`` are its bounds, if they have been read with others."""
+        bounds = finite.read(self.bounds) if read is None else read
+        for (name, dtype, may_mask), least, greatest in zip(self._seen, bounds[::2], bounds[1::2], strict=True):
             if math.isnan(greatest) or greatest == math.inf or (least == -math.inf and not may_mask):
-                return f"{name} ({dtype}) has {'NaN' if math.isnan(greatest) else 'Inf'}"
+                return f"{name} ({str(dtype).removeprefix('torch.')}) has {'NaN' if math.isnan(greatest) else 'Inf'}"
         return ""
-
-    def clear(self) -> None:
-        self._seen, self._bounds = [], []
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ class _Guard:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._skipped = self._rest_of_window = False
+        self._skipped = self._rest_of_window = self._is_quiet = False
         self._carried: list[Part] = []
         """What the window's first batch has saved, so that a failure in a later one goes back to before it."""
 
@@ -68,7 +68,7 @@ class _Guard:
         self._skips = self._retried = 0
         options, fits = self.options, trainer.state.fn.value == "fit"
         if fits and (options.rescue or options.stop_on):
-            _lightning_rescue.folder_of(trainer)
+            _lightning_rescue.check_folder(trainer)
             methods.append((trainer._logger_connector, "on_batch_end", self._end_batch))
         block = options.run(self._target(), str(trainer.state.fn.value), save=self._rescue if fits else None)
         self._run, self._position = Run(block, options.stop_on if fits else ()), dict[str, Any]()
@@ -94,7 +94,7 @@ class _Guard:
             self._position = _lightning_rescue.position_of(trainer) if self._run.rescues else {}
             self._run.settle()
             if self._run.is_signalled(self._target(), trainer.global_step):
-                _lightning_rescue.write_with_all(trainer, "stop", _lightning_rescue.position_of(trainer))
+                _lightning_rescue.write_with_all(trainer, self._run, _lightning_rescue.position_of(trainer))
                 raise _Stopped
 
     def _save_checkpoint(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +124,8 @@ class _Guard:
                 self._retries.end_window()
         if before is not None:
             scale, skipped = self._drops()
-            health.end_step(self._target(), None if self._skipped else scale < before[0] or skipped > before[1])
+            dropped = None if self._skipped else scale < before[0] or skipped > before[1]
+            health.end_step(self._target(), dropped, is_quiet=self._is_quiet)
         if updates:
             journal.end_step()
         if updates and not self._skipped:
@@ -157,12 +158,15 @@ class _Guard:
             retries.begin_batch(args)
             block = functools.partial(self.options.step, self._target(), "", health.before_update, self._carried, tries)
             for step in tries.each(block):
-                inputs = args[-1].get("batch") if args else None
+                inputs, step._has_news = args[-1].get("batch") if args else None, health.has_news
                 with (
                     step,
                     health.forward(trainer.lightning_module, inputs) if tries.number == 1 else retries.trying(health),
                 ):
                     output = plain(*args, **kwargs)
+                    if not (trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()):
+                        health.read()  # What is left, if a scaler has dropped the update.
+                self._is_quiet = step._is_quiet
                 if step.error is not None:
                     self._uncount_step()
             if not step.skipped:  # Outside the block: a rank that got to its end would return from a skipped one too.

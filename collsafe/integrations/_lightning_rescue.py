@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._settings import log
 from ..rescues import RescueInfo, Saved
 from . import _ending
 from ._wrapping import wrapped
@@ -19,6 +21,16 @@ def folder_of(trainer: Any) -> Path:
     if "://" in folder:
         raise ValueError(f"rescue= and stop_on= write to a file system that can rename, and {folder} is none.")
     return Path(folder)
+
+
+def check_folder(trainer: Any) -> None:
+    is_versioned = any(re.fullmatch(r"version_\d+", each) for each in folder_of(trainer).parts)
+    if (is_versioned or trainer.checkpoint_callback is None) and trainer.is_global_zero:
+        log.warning(
+            'collsafe: after a restart, ckpt_path="last" will not find a checkpoint in %s. '
+            "Give the trainer a ModelCheckpoint(dirpath=...) with a folder that stays the same.",
+            folder_of(trainer),
+        )
 
 
 def position_of(trainer: Any) -> dict[str, Any]:
@@ -34,16 +46,16 @@ def save(trainer: Any, run: _ending.Run, info: RescueInfo, position: dict[str, A
         _finish_batch(trainer)
         position = position_of(trainer)
     if info.together:
-        return write_with_all(trainer, run.token, position)
+        return write_with_all(trainer, run, position)
     folder, step = folder_of(trainer), position["global_step"]
     with _ending.staging(folder, f"{run.token}-{trainer.global_rank}") as stage, _ending.alone():
         if run.has_only_weights:
-            final = folder / f"rescued-weights-{step}.pt"
+            final = run.free_name(folder / f"rescued-weights-{step}.pt")
             content = {"state_dict": _ending.weights_of(trainer.lightning_module), "note": _ending.NO_CHECKPOINT}
             torch.save(content, stage / final.name)
             _ending.publish(stage / final.name, final)
             return Saved(f"saved the weights in {final}. They are no full checkpoint")
-        final = _path(trainer, step)
+        final = run.free_name(_path(trainer, step))
         _writer(trainer).save_checkpoint(
             trainer._checkpoint_connector.dump_checkpoint(False) | position, stage / final.name
         )
@@ -51,15 +63,15 @@ def save(trainer: Any, run: _ending.Run, info: RescueInfo, position: dict[str, A
     return Saved(f"saved {final}")
 
 
-def write_with_all(trainer: Any, token: str, position: dict[str, Any]) -> Saved:
+def write_with_all(trainer: Any, run: _ending.Run, position: dict[str, Any]) -> Saved:
     def dump(plain: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
         return plain(*args, **kwargs) | position
 
-    final, io = _path(trainer, position["global_step"]), trainer.strategy.checkpoint_io
+    final, io = run.free_name(_path(trainer, position["global_step"])), trainer.strategy.checkpoint_io
     methods: list[Any] = [(trainer._checkpoint_connector, "dump_checkpoint", dump)]
     if (writer := _writer(trainer)) is not io:
         methods.append((io, "save_checkpoint", lambda _, *args, **kwargs: writer.save_checkpoint(*args, **kwargs)))
-    with _ending.staging(final.parent, token, trainer.is_global_zero) as stage, wrapped(methods):
+    with _ending.staging(final.parent, run.token, trainer.is_global_zero) as stage, wrapped(methods):
         trainer.save_checkpoint(stage / final.name)
         if trainer.is_global_zero:
             _ending.publish(stage / final.name, final)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -26,7 +27,9 @@ class Tallies:
         self._results = {} if results is None else results
         self._keys = set(self._results)
         metrics = [each for each in (*module.modules(), *self._results.values()) if hasattr(each, "_update_count")]
-        self._undo = [_keep(vars(module), _MAX_ITEMS), *(_keep(vars(each), None) for each in metrics)]
+        base = next(each for each in type(module).__mro__ if each.__name__ == "LightningModule")
+        self._undo = [_keep(vars(module), _MAX_ITEMS, _names_of(base))]
+        self._undo += [_keep(vars(each), None, _names_of(torch.nn.Module)) for each in metrics]
 
     def restore(self) -> None:
         for key in self._results.keys() - self._keys:
@@ -35,20 +38,26 @@ class Tallies:
             undo()
 
 
-def _keep(table: dict[Any, Any], limit: int | None, is_inner: bool = False) -> Callable[[], None]:
+@functools.cache
+def _names_of(kind: type) -> frozenset[str]:
+    """The attributes that are the framework's own."""
+    return frozenset(vars(kind()))
+
+
+def _keep(table: dict[Any, Any], limit: int | None, foreign: Container[str] | None) -> Callable[[], None]:
+    """``foreign`` is None for a dict that is an attribute."""
     values: dict[Any, Any] = {}
-    lengths, inner = [], []
-    for name, value in table.items():
-        is_own = is_inner or not name.startswith("_")
-        if isinstance(value, numbers.Number) and (is_own or limit is None):
+    lengths, inner, is_inner = [], [], foreign is None
+    for name, value in (each for each in table.items() if each[0] not in (foreign or ())):
+        if isinstance(value, numbers.Number):
             values[name] = value
-        elif is_own and type(value) is torch.Tensor and value.numel() <= (limit or value.numel()):
+        elif type(value) is torch.Tensor and value.numel() <= (limit or value.numel()):
             values[name] = value.detach().clone()
-        elif is_own and type(value) is list:
+        elif type(value) is list:
             values[name] = value
             lengths.append((value, len(value)))
-        elif is_own and not is_inner and type(value) in (dict, defaultdict) and len(value) <= _MAX_ITEMS:
-            inner.append(_keep(value, limit, True))
+        elif not is_inner and type(value) in (dict, defaultdict) and len(value) <= _MAX_ITEMS:
+            inner.append(_keep(value, limit, None))
     keys = set(table)
 
     def undo() -> None:

@@ -25,48 +25,66 @@ def save(trainer: Any, run: _ending.Run, info: RescueInfo, settled_at: int) -> S
     # The scheduler has been put back to the moment of the update. A scheduler that needs a metric steps elsewhere.
     if run.has_updated_since and not hasattr(trainer.lr_scheduler, "num_bad_epochs"):
         trainer.lr_scheduler.step()
-    folder, step, rank = Path(trainer._get_output_dir(None)), trainer.state.global_step, trainer.args.process_index
-    final = folder / f"checkpoint-{step}"
     if info.together:
-        return _with_all(trainer, folder, final, run.token)
-    if (final / _LAST_FILE).exists():
+        return save_with_all(trainer, run)
+    folder, step, rank = Path(trainer._get_output_dir(None)), trainer.state.global_step, trainer.args.process_index
+    if ((final := _final(trainer, run)) / _LAST_FILE).exists():
         return Saved(f"found {final} written already")
     with _ending.staging(folder, f"{run.token}-{rank}") as stage:
         if run.has_only_weights:
-            final = folder / f"rescued-weights-{step}"
+            final = run.free_name(folder / f"rescued-weights-{step}")
             with _as_the_only_rank(trainer):
                 trainer._save(str(stage / final.name), _ending.weights_of(trainer.model))
             (stage / final.name / "NOT_A_CHECKPOINT.txt").write_text(_ending.NO_CHECKPOINT)
             _ending.publish(stage / final.name, final)
             return Saved(f"saved the weights in {final}. They are no full checkpoint")
         with _as_the_only_rank(trainer):
-            _write(trainer, stage)
-        trainer._save_rng_state(str(written := stage / final.name))
+            written = _write(trainer, stage, final)
+        trainer._save_rng_state(str(written))
         # The others' are lost. Trainer starts all ranks from one seed, so this is often just what they had.
         for other in set(range(trainer.args.world_size)) - {rank}:
             shutil.copyfile(written / f"rng_state_{rank}.pth", written / f"rng_state_{other}.pth")
         _replace_unfinished(written, final)
-    return Saved(f"saved {final}")
+    return _saved(final)
 
 
-def _with_all(trainer: Any, folder: Path, final: Path, token: str) -> Saved:
-    meet = dist.barrier if trainer.args.world_size > 1 else lambda: None
-    with _ending.staging(folder, token, trainer.args.should_save) as stage:
-        _write(trainer, stage)
+def save_with_all(trainer: Any, run: _ending.Run) -> Saved:
+    final, meet = _final(trainer, run), dist.barrier if trainer.args.world_size > 1 else lambda: None
+    with _ending.staging(final.parent, run.token, trainer.args.should_save) as stage:
+        written = _write(trainer, stage, final)
         meet()
         if trainer.args.should_save:
-            _replace_unfinished(stage / final.name, final)
-    return Saved(f"saved {final}")
+            _replace_unfinished(written, final)
+    meet()
+    return _saved(final)
 
 
-def _write(trainer: Any, stage: Path) -> None:
+def _final(trainer: Any, run: _ending.Run) -> Path:
+    final = Path(trainer._get_output_dir(None), f"checkpoint-{trainer.state.global_step}")
+    return run.free_name(final) if (final / _LAST_FILE).exists() else final
+
+
+def _saved(final: Path) -> Saved:
+    is_apart = "-v" in final.name
+    return Saved(f"saved {final}" + ". An earlier run has the usual name, so give a resume this path" * is_apart)
+
+
+def _write(trainer: Any, stage: Path, final: Path) -> Path:
     """In a folder of its own, so that it rotates no other checkpoint away."""
-    methods: list[Any] = [
-        (trainer, "_get_output_dir", lambda *_, **__: str(stage)),
-        (trainer, "_push_from_checkpoint", lambda *_: None),
-    ]
-    with wrapped(methods):
-        trainer._save_checkpoint(trainer.model_wrapped, None)
+    methods: list[Any] = [(trainer, "_get_output_dir", lambda *_, **__: str(stage))]
+    methods.append((trainer, "_push_from_checkpoint", lambda *_: None))
+    written, only_model = stage / f"checkpoint-{trainer.state.global_step}", trainer.args.save_only_model
+    trainer.args.save_only_model = False
+    try:
+        with wrapped(methods):
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+    finally:
+        trainer.args.save_only_model = only_model
+    if trainer.state.best_model_checkpoint == str(written):
+        trainer.state.best_model_checkpoint = str(final)
+        if trainer.args.should_save:
+            trainer.state.save_to_json(str(written / _LAST_FILE))
+    return written
 
 
 def _replace_unfinished(written: Path, final: Path) -> None:

@@ -27,6 +27,11 @@ class Retries:
         self._cutter = Cutter(options, trainer.model, self._pairs)
         self.share = 1.0
         """Of the piece that is running."""
+        self.is_scaled = False
+
+    def scaled(self, loss: Any) -> Any:
+        self.is_scaled = True
+        return loss if self.share == 1 else loss * self.share
 
     def whole(self, inputs: Any) -> Any:
         return self._cutter.whole(inputs)
@@ -42,11 +47,16 @@ class Retries:
                     running_piece(pieces, each, may_update),
                     health.forward(self._trainer.model, each.batch, each is pieces[0]),
                 ):
-                    self.share = each.share
+                    self.share, self.is_scaled = each.share, False
                     try:
                         loss = step(each.batch, _part_of(items, each.share))
                     finally:
                         self.share = 1.0
+                if not self.is_scaled:
+                    raise TypeError(
+                        "guard cannot weigh a piece of the batch, since training_step does not pass its loss to "
+                        "self.accelerator.backward. Have it do so, or leave out retry=."
+                    )
                 total = total + loss * each.share if each.share else total
         return total
 

@@ -46,7 +46,7 @@ class _Guard:
         self._health = Health(options)
         self._evaluation: Health | None = None
         self._filters: bool = trainer.args.logging_nan_inf_filter
-        self._in_window = False
+        self._in_window = self._is_quiet = False
         self._skipping = False
         self._window_loss: torch.Tensor | float = 0.0
         self._skipped: list[int] = []
@@ -136,7 +136,9 @@ class _Guard:
             trainer, self._in_window, self._window = self._trainer, False, []
             self._settle()
             self._health.end_step(
-                trainer.accelerator, None if self._skipping else trainer.accelerator.optimizer_step_was_skipped
+                trainer.accelerator,
+                None if self._skipping else trainer.accelerator.optimizer_step_was_skipped,
+                is_quiet=self._is_quiet,
             )
             journal.end_step()
             self.options.compare_replicas(trainer.model_wrapped, trainer.state.global_step)
@@ -144,8 +146,10 @@ class _Guard:
                 self._retried += self._tries.number - 1
                 self._tries.advise(ADVICE)
             if self._run is not None and self._run.is_signalled(trainer.accelerator, trainer.state.global_step):
-                trainer.control.should_save = trainer.control.should_training_stop = True
-                trainer.control.should_evaluate = False
+                _trainer_rescue.save_with_all(trainer, self._run)
+        if self._run is not None and self._run.has_stopped:  # The end of the epoch would evaluate, and save again.
+            control = self._trainer.control
+            control.should_training_stop, control.should_save, control.should_evaluate = True, False, False
         return plain(*args, **kwargs)
 
     def _training_step(self, plain: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -160,8 +164,12 @@ class _Guard:
                 return plain(model, batch, *[items][: len(args)], *args[1:], **kwargs)
 
             for step in tries.each(lambda: self.options.step(trainer.accelerator, carried=self._carried, tries=tries)):
+                step._has_news = self._health.has_news
                 with step:
                     loss = self._micro_batch(run, inputs, args[0] if args else None, tries, step.number > began_with)
+                    if trainer.accelerator.sync_gradients:
+                        self._health.end_window()
+            self._is_quiet = step._is_quiet
             if not step.skipped:
                 self._window_loss = self._window_loss + loss
                 return loss
@@ -204,7 +212,7 @@ class _Guard:
         scaled = trainer.accelerator.scaler is not None and trainer.accelerator.scaler.is_enabled()
         self._health.check_loss(loss, self._in_float16)
         with self._health.backward(trainer.model, scaled or (trainer.is_deepspeed_enabled and self._in_float16)):
-            return plain(loss if self._retries.share == 1 else loss * self._retries.share, *args, **kwargs)
+            return plain(self._retries.scaled(loss), *args, **kwargs)
 
     def _evaluation_loop(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         health = self._evaluation = Health(self.options)  # Its own, so that nothing leaks into a training window.

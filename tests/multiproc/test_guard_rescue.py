@@ -2,8 +2,11 @@
 
 import functools
 import json
+import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -110,6 +113,12 @@ def test_a_good_checkpoint_is_never_displaced(shared_tmp_path):
     with fails(Injected, ranks=[1]) as caught:
         collsafe.guard(trainer, rescue=True).train()
     assert (shared_tmp_path / "checkpoint-2" / "mark").exists() and "written already" in str(caught.error)
+    (later := make_trainer(shared_tmp_path, Items(range(20)))).add_callback(calling("on_substep_end", fail, 2))
+    with fails(Injected, ranks=[1]) as caught:
+        collsafe.guard(later, rescue=True).train()
+    assert (shared_tmp_path / "checkpoint-2" / "mark").exists() and "checkpoint-2-v1. An earlier run" in str(
+        caught.error
+    )
 
 
 @pytest.mark.ranks(2, timeout=200)
@@ -147,8 +156,14 @@ def test_under_zero_2_the_weights_are_saved_and_marked(tmp_path):
 
 @pytest.mark.ranks(2, timeout=120)
 def test_trainer_stops_on_a_signal_with_a_checkpoint(shared_tmp_path):
-    trainer = collsafe.guard(make_trainer(shared_tmp_path, Items(range(20))), stop_on=signal.SIGTERM, rescue=True)
-    trainer.add_callback(calling("on_substep_end", functools.partial(signal.raise_signal, signal.SIGTERM), 1))
+    def signal_the_group():
+        for each in [*multiprocessing.active_children(), multiprocessing.current_process()]:
+            subprocess.run([sys.executable, "-c", f"import os; os.kill({each.pid}, 15)"], check=True)
+
+    options = {"dataloader_num_workers": 1, "eval_strategy": "epoch", "save_strategy": "epoch"}
+    trainer = make_trainer(shared_tmp_path, Items(range(20)), Items(range(2), broken=0), **options)
+    trainer.add_callback(calling("on_substep_end", signal_the_group, 1))
+    collsafe.guard(trainer, stop_on=signal.SIGTERM)
     assert trainer.train().global_step == 2 and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     assert resumed_as_undisturbed(shared_tmp_path, "checkpoint-2")
 

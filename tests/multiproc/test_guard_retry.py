@@ -155,6 +155,12 @@ def test_what_cannot_be_retried_is_refused_at_once(shared_tmp_path):
         collsafe.guard(make_trl_trainer("KTO", shared_tmp_path), retry=OOM)
     with pytest.raises(TypeError, match=r"collsafe\.attempts"):
         collsafe.guard(make_engine(0), retry=OOM)
+    trainer = make_trainer("ddp", shared_tmp_path)
+    trainer.training_step = lambda model, inputs, _: (loss := model(**inputs).loss, loss.backward())[0].detach()
+    limit(trainer.model.lm_head, 2)
+    with fails(TypeError, ranks=[0, 1]) as caught:
+        collsafe.guard(trainer, retry=OOM).train()
+    assert "self.accelerator.backward" in str(caught.error)
     with fails(TypeError, ranks=[0, 1]):
         lit.fit(collsafe.guard(lit.make_trainer(), retry=OOM), range(2), lit.Manual)
 
@@ -164,7 +170,7 @@ class Measured(lit.Unbuffered):
         from torchmetrics import MeanMetric
 
         super().__init__()
-        self.mean, self.seen, self.logged = MeanMetric(), [], []
+        self.mean, self.seen, self.logged, self._rows = MeanMetric(), [], [], 0
 
     def training_step(self, inputs, index):
         self.seen += inputs[:, 0].tolist()
@@ -180,6 +186,11 @@ class Measured(lit.Unbuffered):
         self.log("rows", float(len(inputs)), reduce_fx="sum")
         self.log("output", self.body(inputs).mean())
         self.log("mean", self.mean)
+        self._rows += len(inputs)
+        return {"positive": (inputs > 0).sum()}
+
+    def on_validation_batch_end(self, outputs, *_):
+        self.logged += [float(outputs["positive"]), float(self._rows)]
 
     def predict_step(self, inputs, index):
         return {"y": self.body(inputs)}

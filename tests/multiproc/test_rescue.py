@@ -117,6 +117,15 @@ def spoiled(how):
         if how == "a hand's change":
             stack.forward(2)
             stack.model.module[0].bias.detach().add_(1)
+        if how == "a swap":
+            for each in stack.model.parameters():
+                each.data.mul_(0.5)
+            with torch.no_grad():
+                stack.forward(2)
+        if how == "two optimizers":
+            second = torch.optim.SGD([stack.optimizer.param_groups[0]["params"].pop()], 0.1)
+            stack.backward(stack.forward(2))
+            second.step()
         die() if dist.get_rank() else dist.barrier()
     return caught.value.intact, saved, str(caught.value).splitlines()[-1]
 
@@ -128,6 +137,8 @@ def spoiled(how):
         ("zero2", "it holds only a part of the optimizer"),
         ("non-finite", "its weights hold NaN or Inf"),
         ("half an update", "it was in the midst of an update"),
+        ("two optimizers", "it was in the midst of an update"),
+        ("a swap", "has changed since the last update"),
         ("drift", "the ranks have diverged"),
         ("a hand's change", "has changed since the last update"),
     ],
@@ -217,7 +228,7 @@ SCRIPT = """
         print("saved", info.updates, info.alone, flush=True)
 
     with collsafe.rescue(save):
-        for step in range(10**6):
+        for step, _ in enumerate(torch.utils.data.DataLoader(range(10**6), num_workers=1, persistent_workers=True)):
             if (step, dist.get_rank()) == (3, int(sys.argv[1])):
                 os.kill(os.getpid(), getattr(signal, sys.argv[2]))
             model(torch.ones(8)).backward()
@@ -233,7 +244,7 @@ def saves(*results):
 def test_it_finishes_under_torchrun(arguments, tmp_path):
     result = torchrun(write_script(tmp_path, SCRIPT), *arguments, ranks=3, COLLSAFE_GRACE=0.5)
     assert result.returncode and saves(result) == ["saved 3 True"], result.stderr
-    assert f"lost rank {arguments[0]}" in result.stderr
+    assert f"lost rank {arguments[0]}" in result.stderr and "Do not count on" not in result.stderr
 
 
 def test_without_the_store_one_rank_of_a_host_saves(tmp_path):

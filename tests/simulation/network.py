@@ -32,7 +32,7 @@ class Connection:
             raise Dropped("reset")
         return reply
 
-    def add(self, key, amount):
+    def add(self, key, amount, then_awaits=None):
         def apply():
             self._data[key] = b"%d" % (int(self._data.get(key, 0)) + amount)
             return int(self._data[key])
