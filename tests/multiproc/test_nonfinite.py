@@ -71,9 +71,9 @@ def test_trainer_names_the_rank_of_a_bad_gradient(shared_tmp_path):
 @pytest.mark.parametrize(
     "module",
     [
-        pytest.param("body.3", marks=pytest.mark.inject("nan@module:body.3:step=2")),
+        pytest.param("body.1.3", marks=pytest.mark.inject("nan@module:body.1.3:step=2")),
         # The last layer, since a tanh after it would make Inf finite again.
-        pytest.param("body.5", marks=pytest.mark.inject("inf@module:body.5:step=2")),
+        pytest.param("body.1.5", marks=pytest.mark.inject("inf@module:body.1.5:step=2")),
     ],
 )
 def test_locate(module, shared_tmp_path):
@@ -270,6 +270,6 @@ def test_a_pipeline(bad):
     data = ((batch(number), batch(number) + (bad if number == 4 else 0)) for number in range(100))
     engine.train_batch(data)
     assert engine.frac_nonfinite_loss == 0
-    with fails(collsafe.RankError, ranks=[1], recoverable=False) as caught:
+    with fails(NonFiniteError, ranks=[1]) as caught:
         engine.train_batch(data)
     assert "raised NonFiniteError" in str(caught.error) and are_finite(engine)
