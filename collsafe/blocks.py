@@ -285,6 +285,10 @@ class agree_raise(_BlockStatement[None]):
         name: Shown in errors. Ranks that leave blocks of different names have diverged.
         timeout: How long to wait while no rank makes progress. The default is ``COLLSAFE_TIMEOUT``, else 30 minutes.
         strict: Compare each collective with that of the other ranks before it is issued.
+
+    Raises:
+        RankError: A rank raised. It is a ``DivergenceError`` if the ranks disagree on what comes next, a ``StallError``
+            at the timeout, and a ``RankLostError`` if one has died.
     """
 
     def __init__(
@@ -315,6 +319,10 @@ class agreed(_BlockStatement[Step]):
             nothing is raised and ``step.skipped`` is set.
         max_skips: How many steps in a row may be skipped. The next failure is raised.
         ignore: Modules, optimizers, tensors and generators that are not put back, and are no reason to refuse.
+
+    Raises:
+        RankError: As for ``agree_raise``, unless the step is skipped.
+        TypeError, ValueError: A bad option, which it names.
     """
 
     def __init__(

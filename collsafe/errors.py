@@ -9,7 +9,13 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Failure:
-    """What went wrong on one rank. ``rank`` is its number in the whole job."""
+    """What went wrong on one rank.
+
+    Attributes:
+        rank: Its number in the whole job.
+        host: Where it runs.
+        type_name, message, traceback: Those of its exception, as text.
+    """
 
     rank: int
     host: str
@@ -24,6 +30,7 @@ class RankError(Exception):
     A recoverable error is also an instance of the class that the failing rank raised.
 
     Attributes:
+        ranks: The ranks that failed.
         failures: The causes, by rank. Knock-on errors in peers are left out.
         recoverable: Whether the job can go on. If not, every later block raises on entry.
         updated: Whether the step had already updated the parameters.

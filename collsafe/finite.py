@@ -40,6 +40,14 @@ def check_finite(*values: object, **named: object) -> None:
     A value is a tensor, an array, a number or None, or a nest of them in dicts, sequences, dataclasses and generators.
     Other things in a nest are passed over. Of a sharded tensor, this rank's shard is checked. A call synchronises with
     the device once at most.
+
+    Args:
+        *values: What to check.
+        **named: The same, with a name for the error to give.
+
+    Raises:
+        NonFiniteError: It says which value.
+        TypeError: A value is of no kind that can be checked.
     """
     given = [("the value" if len(values) == 1 else f"value {index}", value) for index, value in enumerate(values)]
     for name, value in (given := [*given, *named.items()]):

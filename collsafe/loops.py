@@ -27,7 +27,15 @@ _MAX_KEY = 200
 
 
 def any_rank(flag: object, target: object = None) -> bool:
-    """True on every rank if ``flag`` is true on any. Every rank of ``target`` must call it."""
+    """True on every rank if ``flag`` is true on any. Every rank of ``target`` must call it.
+
+    Args:
+        flag: Anything that has a truth value, such as a tensor of one element.
+        target: The ranks that take part, as for ``agree_raise``.
+
+    Raises:
+        RankError: A rank's flag has no truth value, or a rank never makes the call.
+    """
     return bool(add_up(team_of(target), "any_rank()", lambda: {"flag": 1.0} if flag else {}))
 
 
@@ -41,6 +49,12 @@ def reduce_metrics(metrics: Mapping[_K, Any], target: object = None, *, weight: 
             for no value.
         target: The ranks that take part, as for ``agree_raise``.
         weight: How much this rank's values count, such as its number of examples. With 0 they are left out.
+
+    Returns:
+        A dict with a float for each key for which any rank gave a value.
+
+    Raises:
+        RankError: A rank gave a bad value or weight, or never makes the call.
     """
 
     def weighted() -> dict[Key, Weighted]:
@@ -101,6 +115,9 @@ class together(Generic[_T]):
         weight: 0 for padding, and otherwise the number of ranks over the number that have data. Multiply the loss by
             it, so that the mean over the ranks is that of the real items.
         signal: The signal that ended the last loop, the same on every rank, or None.
+
+    Raises:
+        RankError: A rank's loader raised, or a rank left the loop by itself.
     """
 
     def __init__(

@@ -165,6 +165,10 @@ def attempts(target: object = None, *, retry: Kinds, tries: int = TRIES, **optio
         retry: Exception classes. If every failure is one of them, and came before the update, there is another try.
         tries: How many there are at most. Then ``skip`` applies, or else the error is raised.
         **options: Those of ``agreed``.
+
+    Raises:
+        RankError: A failure that is neither retried nor skipped.
+        TypeError, ValueError: A bad option, which it names.
     """
     kinds = Skips(retry, 0, "retry")
     if isinstance(tries, bool) or not isinstance(tries, int) or not 1 <= tries <= _MAX_TRIES:

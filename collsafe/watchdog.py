@@ -35,6 +35,9 @@ class Watchdog:
         target: As for ``agree_raise``. With no process group, it watches this process alone.
         on_stall: Called with the error, in the watchdog's thread, *in place of* raising and ending anything. It is
             called once for each stall.
+
+    Raises:
+        StallError: No beat came in time.
     """
 
     def __init__(

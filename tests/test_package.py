@@ -12,7 +12,7 @@ import pytest
 
 from collsafe._protocol import machine
 
-from .multiproc.support import run
+from .multiproc.support import free_port, run
 
 ROOT = Path(__file__).parent.parent
 CUDA = {"cuda", "is_cuda"}
@@ -99,7 +99,7 @@ def test_only_the_state_machine_writes_its_state():
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_the_demo_runs_when_installed_elsewhere(source, tmp_path, monkeypatch):
+def test_the_commands_run_when_installed_elsewhere(source, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
 
     def call(*command):
@@ -136,6 +136,10 @@ def test_the_demo_runs_when_installed_elsewhere(source, tmp_path, monkeypatch):
     assert guarded.count("caught torch.OutOfMemoryError") == 2
     assert "The group still works" in guarded
     assert guarded.count(", in 2 pieces") == 1 and "The weights differ from those of a run with no OOM" in guarded
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    assert "passed" in call(python, *launcher, f"--master-port={free_port()}", "-m", "collsafe", "selftest")
+    told = call(tmp_path / "env/bin/collsafe", "report", ROOT / "tests/journal_v1", "--html", "page.html")
+    assert "RankLostError" in told and "RankLostError" in (tmp_path / "page.html").read_text()
 
 
 @pytest.mark.parametrize("in_ci", [False, True])

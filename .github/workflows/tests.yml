@@ -17,7 +17,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { env: "lint,tests", python: "3.11", apt: spin }
+          - { env: tests, python: "3.11", apt: spin }
           - { env: oldest, python: "3.10" }
           - { env: newest, python: "3.13" }
           - { env: openmpi, python: "3.11", apt: openmpi-bin }

@@ -63,6 +63,10 @@ def guard(
         rescue: When the job must end, write a checkpoint of the trainer's last update, as ``collsafe.rescue`` does.
         stop_on: Signals. When any rank gets one, all ranks of a trainer write a checkpoint after one step, and stop.
         on_incident: Called on one rank with the journal's record of each incident, whether or not there is a journal.
+
+    Raises:
+        TypeError, ValueError: An object that it cannot guard, or a bad option.
+        RankError: Later, from the object's methods, for a failure that is neither retried nor skipped.
     """
     given = (timeout, strict, skip, max_skips, nonfinite, locate, ignore, check_replicas, retry, cut)
     options = Options(name or "step", *given, rescue, stop_on, on_incident)

@@ -67,6 +67,9 @@ def fault(name: str) -> Callable[[_F], _F]:
 
     The function runs on the chosen rank when that reaches the site. If it takes an argument, it gets the value that
     passes through the site, and whatever it returns other than None takes that value's place.
+
+    Raises:
+        ValueError: A spec cannot hold the name, or a built-in fault has it.
     """
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w -]*", name):
         raise ValueError(

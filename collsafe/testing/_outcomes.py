@@ -13,7 +13,7 @@ from .._protocol.verdict import lineage
 
 @dataclass
 class Outcome:
-    """One rank's.
+    """How one rank ended.
 
     Attributes:
         status: ``returned``, ``raised``, ``exited``, ``killed`` or ``hung``.
@@ -61,7 +61,7 @@ class Outcomes(list[Outcome]):
     """Every rank's outcome, by rank. It prints as a table."""
 
     def assert_no_hang(self) -> None:
-        """Passes over a rank that a fault told to hang: the question is whether its peers did."""
+        """Raises ``AssertionError`` if a rank hung, other than one that a fault told to."""
         __tracebackhide__ = True
         hung = [outcome for outcome in self if outcome.status == "hung" and not outcome._felled]
         if hung:

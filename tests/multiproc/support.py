@@ -140,6 +140,14 @@ def start(*command, cwd=None, **variables):
                 os.killpg(process.pid, 9)
 
 
+@contextlib.contextmanager
+def loaded_cores(all_of_them):
+    with contextlib.ExitStack() as load:
+        for _ in range(os.cpu_count() if all_of_them else 1):
+            load.enter_context(start("-c", "while True: pass"))
+        yield
+
+
 def finish(process, timeout=120):
     out, err = process.communicate(timeout=timeout)
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)

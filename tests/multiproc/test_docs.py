@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import torch.distributed as dist
 import collsafe
 from collsafe.testing import launch
 
-from .support import batch, ddp, run, write_script
+from .support import batch, ddp, run, torchrun, write_script
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -50,6 +51,18 @@ def test_under_mpiexec(code):
 def test_under_pytest(code, pytester):
     pytester.makepyfile(code)
     pytester.runpytest_subprocess().assert_outcomes(passed=3)
+
+
+SHOWN = re.findall(r"(?m)^\$ (.*)\n((?:[^$`].*\n)+)", PAGES[0].read_text())
+
+
+@pytest.mark.parametrize(("command", "output"), SHOWN, ids=[Path(command.split()[-1]).stem for command, _ in SHOWN])
+def test_the_readme_shows_real_output(command, output):
+    words = shlex.split(command)
+    variables = dict([words.pop(0).split("=", 1)]) if "=" in words[0] else {}
+    result = torchrun(*words[3:], cwd=ROOT, **variables) if words[0] == "torchrun" else run("-m", *words, cwd=ROOT)
+    for line in output.splitlines():
+        assert line.removesuffix("[...]") in result.stdout + result.stderr, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

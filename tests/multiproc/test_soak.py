@@ -20,10 +20,10 @@ import collsafe
 
 from ..contract.wires import QUEUED, backends, launch_on
 from ..tracing import at_collectives
-from .support import batch, check_groups, ddp, device, fsdp, make_model, start
+from .support import batch, check_groups, ddp, device, fsdp, loaded_cores, make_model
 
-FAULTS = -(-int(os.environ.get("COLLSAFE_TEST_SOAK_FAULTS", 90)) // 9)
-"""For each of the nine jobs."""
+FAULTS = -(-int(os.environ.get("COLLSAFE_TEST_SOAK_FAULTS", 180)) // 18)
+"""For each of the nine jobs. Half of the total is for ``test_soak_loops.py``."""
 SEED = os.environ.get("COLLSAFE_TEST_SOAK_SEED", "0")
 KINDS = (ValueError, torch.OutOfMemoryError, collsafe.NonFiniteError, KeyboardInterrupt, SystemExit)
 
@@ -145,9 +145,7 @@ def jobs():
 @pytest.mark.parametrize(("ranks", "backend"), list(jobs()))
 @pytest.mark.parametrize("stack", STACKS)
 def test_no_hang_no_split_verdict_and_no_wrong_value(stack, ranks, backend):
-    with contextlib.ExitStack() as load:
-        for _ in range(os.cpu_count() if FAULTS > 100 else 1):
-            load.enter_context(start("-c", "while True: pass"))
+    with loaded_cores(FAULTS > 100):
         job = functools.partial(soak, stack, f"{SEED}/{stack}/{ranks}")
         found = launch_on(backend, job, ranks, timeout=120 + FAULTS).values()
     verdicts = found[0][0]
