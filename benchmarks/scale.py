@@ -1,4 +1,4 @@
-"""the protocol on one TCPStore, with up to 1,024 processes that count as hosts of 8."""
+"""the protocol on one TCPStore, with hundreds of processes that count as hosts of 8."""
 
 import ctypes
 import gc
@@ -25,7 +25,7 @@ from collsafe._runtime import processes
 from collsafe._step import groups  # noqa: F401  Here, so that the clients are forked with it loaded.
 from collsafe._store import host_relay, tcpstore
 
-SIZES = (64, 256, 1024)
+SIZES = [int(each) for each in os.environ.get("SIZES", "64,256,512").split(",")]
 PER_HOST = 8
 IDLE_SECONDS = 5
 REPEATS = 3

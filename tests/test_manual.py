@@ -54,7 +54,7 @@ def test_the_support_table_claims_what_the_sweep_covers_and_no_more():
     claimed, installed = set(), (ROOT / "tox.ini").read_text()
     for stack, names, runs in (line.strip("|").split("|") for line in table.splitlines() if line.startswith("| ")):
         patterns = re.findall(r"`(.*?)`", names)
-        assert patterns or stack == " Stack ", f"{stack} names no case"
+        assert patterns or stack.startswith(" Stack "), f"{stack} names no case"
         for pattern in patterns:
             assert fnmatch.filter(swept, pattern), f"{stack} claims {pattern}, which no test has"
             claimed.update(fnmatch.filter(swept, pattern))

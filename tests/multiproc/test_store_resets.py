@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 import socket
 import struct
@@ -37,6 +38,8 @@ NAMES = [
     "ping",
 ]
 KINDS = ["set", "compare_set", "add", "check", "wait", "delete", "append", "multi_get"]
+# By that name a failed step does not wait to see whether the new thread will issue a collective.
+thread = functools.partial(threading.Thread, name="collsafe-proxy", daemon=True)
 
 
 class Proxy:
@@ -46,14 +49,14 @@ class Proxy:
         self._port, self._listener = port, socket.create_server(("127.0.0.1", 0))
         self.port, self._direct = self._listener.getsockname()[1], dist.TCPStore("127.0.0.1", port)
         self.due, self.resets, self.ballots, self.repeated = [], [], collections.Counter(), []
-        threading.Thread(target=self._accept, daemon=True).start()
+        thread(target=self._accept).start()
 
     def _accept(self):
         while True:
             ends = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._port))
             for each in ends:
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=self._serve, args=ends, daemon=True).start()
+            thread(target=self._serve, args=ends).start()
 
     def _serve(self, client, server):
         def pass_replies():
@@ -61,7 +64,7 @@ class Proxy:
                 while data := server.recv(1 << 16):
                     is_cut.is_set() or client.sendall(data)
 
-        is_cut, replies = threading.Event(), threading.Thread(target=pass_replies, daemon=True)
+        is_cut, replies = threading.Event(), thread(target=pass_replies)
         replies.start()
         with client, server, client.makefile("rb") as stream, contextlib.suppress(OSError, EOFError):
             while not is_cut.is_set():
