@@ -797,10 +797,12 @@ def run_python(code):
 
 
 def test_a_process_exits_cleanly_with_work_queued():
+    """Without autograd's own thread, which torch lets take the GIL after a backward pass. At exit that aborts."""
     simdevice.build()
     result = run_python(
         "import sys, torch; from tests import simdevice\n"
         "x = torch.ones(99, 99, device=simdevice.install(), requires_grad=True)\n"
+        "torch.autograd.set_multithreading_enabled(False)\n"
         "for _ in range(99): (x @ x).sum().backward()\n"
         "simdevice.busy(600); print('collsafe' in sys.modules)"
     )

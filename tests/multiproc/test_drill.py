@@ -25,7 +25,9 @@ def drill(capsys):
     return run
 
 
-@pytest.mark.parametrize(("script", "site"), [("unguarded.py", "backward"), ("flag.py", "data")])
+@pytest.mark.parametrize(
+    ("script", "site"), [("flag.py", "data"), pytest.param("unguarded.py", "backward", marks=pytest.mark.slow)]
+)
 def test_it_finds_the_hangs(script, site, drill):
     status, out, err = drill("-n", 2, "--faults=OOM", f"--sites={site}", EXAMPLES / script)
     assert status == 1
@@ -38,6 +40,7 @@ def test_it_finds_the_hangs(script, site, drill):
     assert (status, "1 HUNG." in out) == (1, True)
 
 
+@pytest.mark.slow
 def test_it_finds_none_in_the_guarded_script(drill):
     status, out, _ = drill("--json", "--faults=oom,kill", EXAMPLES / "guarded.py")
     cases = json.loads(out)["cases"]

@@ -42,7 +42,7 @@ def test_one_rank_of_each_host_votes_on_the_store(monkeypatch):
     for _ in range(10):
         with agree_raise():
             pass
-    votes = torch.tensor([sum(key.endswith("/votes") for key, _ in adds)])
+    votes = torch.tensor([sum(key.endswith("/votes") for key, *_ in adds)])
     dist.all_reduce(votes)
     assert votes.item() == 3 * 10
 

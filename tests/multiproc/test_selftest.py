@@ -291,7 +291,8 @@ def test_on_two_ranks_that_share_a_device(simulated_device):
         assert os.environ["NCCL_HOSTID"] == f"collsafe-{job.rank}"
         assert_a_skip_can_fail(checks.real_oom, job)
         for check in (*checks.USUAL, checks.teardown):
-            check(job)
+            if check is not checks.deepspeed_skip:  # It knows only the devices that it lists.
+                check(job)
 
     launch(body, backend=None).values()
 

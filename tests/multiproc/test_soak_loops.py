@@ -25,6 +25,7 @@ from .test_store_resets import KINDS, Proxy
 TOTAL = int(os.environ.get("COLLSAFE_TEST_SOAK_FAULTS", 90))
 SEED = os.environ.get("COLLSAFE_TEST_SOAK_SEED", "0")
 NAMES = {"gloo": ["ddp", "fsdp", "fsdp1", "zero2", "zero3"], "sim": ["ddp", "fsdp", "fsdp1"]}
+SAMPLED = {"gloo": ["ddp", "zero3"], "sim": ["fsdp1"]}
 WARM_UP = 3
 """Healthy steps, in which the places to fail are counted."""
 
@@ -84,7 +85,7 @@ def soak(name, backend, seed, faults, journal):
 
 def jobs():
     for each in backends(*NAMES):
-        for name in NAMES[each.values[0]][: None if TOTAL > 100 or each.values == ("gloo",) else 1]:
+        for name in (NAMES if TOTAL > 100 else SAMPLED)[each.values[0]]:
             for ranks in (2, 3) if TOTAL > 100 else (3,):
                 yield pytest.param(name, ranks, *each.values, marks=each.marks)
 

@@ -276,7 +276,7 @@ def test_where_exact_recovery_is_not_shown_a_warning_and_the_error_say_so(make, 
         skip_one(model)
     assert reason in str(caught.error) and "all ranks can still save a checkpoint" in str(caught.error)
     assert "OutOfMemoryError: CUDA out of memory" in str(caught.error)
-    assert caplog.text.count("skip= was given") == (rank == 0)
+    assert caplog.text.count("a failure will end this run") == (rank == 0)
     check_groups()
 
 
