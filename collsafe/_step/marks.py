@@ -52,16 +52,22 @@ class Marks:
         self._versions += versions + [version for _, version in marks]
 
     @functools.cached_property
-    def _before(self) -> tuple[set[int], set[tuple[int, int]]]:
-        return set(self._places), set(zip(self._places, self._versions, strict=True))
+    def _before(self) -> tuple[dict[int, int], set[tuple[int, int]]]:
+        """Each place with the next one, which for a DTensor is that of its shard. And the marks."""
+        following = dict(zip(self._places, [*self._places[1:], 0], strict=False))
+        return following, set(zip(self._places, self._versions, strict=True))
 
     def has_changed(self, tensor: torch.Tensor) -> bool:
         """For one with no memory of its own only a write counts, since FSDP replaces a shard without changing it."""
         found, marks = self._before
         if type(tensor) in PLAIN and tensor.is_meta:
             return False
-        may_move = not survey.is_plain(tensor)
-        return any(each not in marks and (each[0] in found or not may_move) for each in map(mark, _with_shard(tensor)))
+        moved = [place for place, version in map(mark, _with_shard(tensor)) if (place, version) not in marks]
+        if survey.is_plain(tensor):
+            return bool(moved)
+        # A new shard may lie where another tensor's lay, which has been replaced too. All empty ones lie at 0.
+        own = (id(tensor), found[id(tensor)]) if id(tensor) in found else found
+        return any(place and place in own for place in moved)
 
 
 def _with_shard(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

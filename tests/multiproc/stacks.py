@@ -149,7 +149,7 @@ def square_mesh():
 def allow_offloading():
     """A host with no accelerator cannot pin memory, and its streams have nothing to wait for."""
     if device() == "cpu":
-        torch.Tensor.pin_memory = lambda self: self
+        torch.Tensor.pin_memory = lambda self, **_: self
         torch.cpu.Stream.synchronize = lambda self: None
     elif device() != "cuda":  # FSDP1 moves a parameter by assigning to its data, which torch allows only for its own.
         allow_offloading.library = torch.library.Library("aten", "IMPL")

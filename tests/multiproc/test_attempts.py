@@ -78,6 +78,8 @@ def retry_whole(name):
 def test_a_retry_is_bit_identical_with_dropout_and_batch_norm(name):
     if name == "fsdp1_offload_orig_bf16":
         pytest.skip("torch runs this only with a device")
+    if "zero" in name:
+        pytest.importorskip("deepspeed")
     launch_on("gloo", lambda: retry_whole(name), ranks_for(name), timeout=3000).values()
 
 
@@ -152,10 +154,13 @@ def test_by_tokens_a_piece_of_size_0_adds_nothing(wrap, rank):
     (model := make_model(buffers=False))(
         torch.randn(6, 8, generator=torch.Generator().manual_seed(0))
     ).mean().backward()
+    scale = torch.ones(1)
+    if wrap is fsdp:  # On Gloo, torch 2.8 gives the sum here.
+        dist.reduce_scatter_tensor(scale, torch.ones(2), dist.ReduceOp.AVG)
     for number in (1, 2):  # Rank 1 has nothing at all.
         assert_close(
             gradients(torch.full((6,), 1.0 - rank), number),
-            flatten([_own(e.grad / 2, wrap) for e in model.parameters()]),
+            flatten([_own(e.grad * scale / 2, wrap) for e in model.parameters()]),
         )
 
 

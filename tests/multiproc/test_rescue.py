@@ -144,6 +144,8 @@ def spoiled(how):
     ],
 )
 def test_with_no_rank_intact_nothing_is_written_and_the_error_says_why(how, reason):
+    if "zero" in how:
+        pytest.importorskip("deepspeed")
     is_intact, saved, last_line = launch(functools.partial(spoiled, how), timeout=120)[0].value
     assert (is_intact, saved) == (False, []) and last_line.startswith("Nothing was saved") and reason in last_line
 

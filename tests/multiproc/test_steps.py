@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import collsafe
+from collsafe._step.marks import Marks
 
 from ..tracing import Trace, at_collectives
 from .stacks import STACKS, adamw, flatten, make_engine
@@ -348,3 +349,16 @@ def test_a_compiled_optimizer_step_still_votes():
             model(batch(number)).sum().backward()
             update()
     assert trace.exits == 6
+
+
+@pytest.mark.ranks(2)
+def test_a_new_shard_at_the_address_of_another_is_no_write():
+    """torch 2.8 pads each uneven shard anew in the first forward pass."""
+    first, second = list(STACKS["fsdp"]().model.parameters())[:2]
+    marks, freed = Marks([first, second]), first._local_tensor
+    first._local_tensor = freed.clone()
+    second._local_tensor = freed.detach().zero_()
+    assert not marks.has_changed(first) and not marks.has_changed(second)
+    marks = Marks([first, second])
+    second._local_tensor.detach().add_(1)
+    assert not marks.has_changed(first) and marks.has_changed(second)
