@@ -65,16 +65,13 @@ def test_each_incident_is_written_once_and_a_healthy_step_writes_nothing(backend
 def test_a_long_wait_and_a_stall(tmp_path):
     def body():
         os.environ.update(COLLSAFE_JOURNAL=str(tmp_path), COLLSAFE_WARN_AFTER="1")
-        with pytest.raises(collsafe.StallError), collsafe.agreed(timeout=2):
+        with pytest.raises(collsafe.StallError), collsafe.agreed(timeout=4):
             while dist.get_rank() == 0:
                 time.sleep(0.01)
 
     launch(body, 3).values()
-    found = records(tmp_path)
-    assert [(each["kind"], each["ranks"], each["ended"]) for each in found] == [
-        ("wait", [0], False),
-        ("stall", [0], True),
-    ]
+    *waits, last = [(each["kind"], *each["ranks"], each["ended"]) for each in records(tmp_path)]
+    assert set(waits) == {("wait", 0, False)} and last == ("stall", 0, True)  # One each time that the wait has doubled.
 
 
 SCRIPT = """

@@ -20,7 +20,10 @@ class Pipelining(Framework):
     def save(self) -> None:
         """That includes whether the stages have told each other their shapes, which a failure can cut short."""
         stages = getattr(self.wrapper, "_stages", None) or [self.wrapper._stage]
-        self._saved = [(each, _attributes(each)) for each in (self.wrapper, *stages)]
+        # In torch 2.16 a receive that still holds a buffer refuses the next step. The stand-ins have completed it.
+        tables = [table for stage in stages for table in (stage.args_recv_info, stage.grad_recv_info)]
+        receives = [each for table in tables for row in table.values() for each in row]
+        self._saved = [(each, _attributes(each)) for each in (self.wrapper, *stages, *receives)]
 
     def discard(self, facts: Collection[Fact]) -> None:
         for owner, attributes in self._saved:
