@@ -4,7 +4,6 @@ connections are reset. It takes the variables of ``test_soak.py``."""
 import collections
 import functools
 import itertools
-import json
 import logging
 import os
 import random
@@ -20,6 +19,7 @@ from ..contract.wires import backends
 from .stacks import STACKS
 from .support import check_groups, loaded_cores
 from .sweep import Injected, boundaries
+from .test_journal import records
 from .test_store_resets import KINDS, Proxy
 
 TOTAL = int(os.environ.get("COLLSAFE_TEST_SOAK_FAULTS", 90))
@@ -66,13 +66,14 @@ def train(name, seed, faults, proxy):
     return stack.state(), kept, incidents
 
 
-def soak(name, backend, seed, faults, journal):
+def soak(name, backend, ranks, seed, faults, journal):
     logging.disable(logging.WARNING)
     proxy = Proxy(int(os.environ["MASTER_PORT"]))
     os.environ["COLLSAFE_JOURNAL"] = str(journal)
     options = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
     options["store"] = dist.TCPStore("127.0.0.1", proxy.port)
     simdevice.init(**options) if backend == "sim" else dist.init_process_group(backend, **options)
+    assert dist.get_world_size() == ranks
     state, kept, incidents = train(name, seed, faults, proxy)
     reference = STACKS[name]()
     for item, weight in kept:
@@ -98,11 +99,10 @@ def test_no_hang_no_split_verdict_no_wrong_weight_and_no_false_alarm(name, ranks
     if backend == "sim":
         simdevice.build()
     faults = max(10, -(-TOTAL // (4 * len(NAMES[backend]))))  # Half of the total is for the other soak.
-    job = functools.partial(soak, name, backend, f"{SEED}/{name}/{ranks}", faults, tmp_path)
+    job = functools.partial(soak, name, backend, ranks, f"{SEED}/{name}/{ranks}", faults, tmp_path)
     with loaded_cores(TOTAL > 100):
         incidents, resets, padded = zip(*launch(job, ranks, backend=None, timeout=120 + faults).values(), strict=True)
     assert incidents == (incidents[0],) * ranks and len(incidents[0]) >= faults and sum(resets) and sum(padded)
-    records = [json.loads(line) for path in tmp_path.glob("*.jsonl") for line in path.read_text().splitlines()]
-    written = collections.Counter((each["kind"], *each["ranks"]) for each in records if each["kind"] != "totals")
+    written = collections.Counter((each["kind"], *each["ranks"]) for each in records(tmp_path))
     assert written == collections.Counter((kind, *culprits) for kind, culprits in incidents[0])
     print(f"{len(incidents[0])} faults, {sum(resets)} resets, {sum(padded)} padded batches")

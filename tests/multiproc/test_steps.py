@@ -354,6 +354,7 @@ def test_a_compiled_optimizer_step_still_votes():
 @pytest.mark.ranks(2)
 def test_a_new_shard_at_the_address_of_another_is_no_write():
     """torch 2.8 pads each uneven shard anew in the first forward pass."""
+    assert dist.get_world_size() == 2
     first, second = list(STACKS["fsdp"]().model.parameters())[:2]
     marks, freed = Marks([first, second]), first._local_tensor
     first._local_tensor = freed.clone()
