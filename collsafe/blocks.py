@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
-from types import FrameType, TracebackType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, TracebackType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from . import _settings, _targets, _trace
@@ -35,6 +35,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _Yield = TypeVar("_Yield")
 _NO_SKIPS = Skips((), 10)
+_ROUTINES = (FunctionType, MethodType, BuiltinFunctionType)
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -143,9 +144,9 @@ class _BlockStatement(Generic[_Yield]):
     _has_begun_step = False
 
     def __init__(self, target: object, name: str | None, timeout: float | timedelta | None, strict: bool) -> None:
-        if callable(target) and inspect.isroutine(target):
+        if isinstance(target, _ROUTINES):
             raise _targets.refusal(target)
-        if not isinstance(name, str | None):
+        if not (name is None or isinstance(name, str)):
             raise TypeError(
                 f'name must be a string that is the same on all ranks, not {name!r}. For example: name="step"'
             )
@@ -365,7 +366,7 @@ class agreed(_BlockStatement[Step]):
         block.frees_frames, block.is_expected = True, self._skips.covers
         state = block.state = StepState(parts, team, block.timeout, self._ignore, self._drops_window, self._recovers)
         state.inspect, loop = self._inspect, None
-        self._owner = (self._target[0] if isinstance(self._target, list | tuple) else self._target) if parts else team
+        self._owner = (self._target[0] if isinstance(self._target, (list, tuple)) else self._target) if parts else team
         if self._is_a_step:
             loop, tries = loop_of(self._owner, self._target), 1 if self._skips.max_skips == 1 else 2
             state.parts.append(GeneratorsPart(self._ignore, loop.failures, tries))

@@ -160,7 +160,7 @@ class TorchJob(Job):
     def _release(self) -> None:
         self.process.before_abort()
         with self.lock:
-            spared = {group for each in self.process.teams for group, _ in each.shared.copy()}
+            spared = {lane.group for each in self.process.teams for lane in each.shared.copy()}
             own = {each.sole_backend_group for each in self.process.teams}
             own |= {each.channel.group for each in self.process.open_ops}
         connections.abort_groups(spared - own)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
+import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -84,7 +84,8 @@ class _Layout:
 
 
 _Table = dict[str, torch.Tensor | None]
-_layout: _Layout | None = None
+_layout = _NO_BUFFERS = _Layout((), (), ())
+_table_of = operator.attrgetter("_buffers")
 
 
 class SavedBuffers:
@@ -93,26 +94,33 @@ class SavedBuffers:
     def __init__(self, modules: Sequence[nn.Module], is_first: bool) -> None:
         """``is_first``: the modules may never have run, and some make their buffers when they do."""
         global _layout
-        holders = [module for module in modules if module._buffers]
-        layout, self.tensors = _layout, inventory.tensors_in(holders, "_buffers")
-        if layout is None or layout.signature != _signature([each._buffers for each in holders], self.tensors):
-            tables = [dict(each._buffers.items()) for each in holders]  # Read once: another thread may change them.
-            self.tensors = [each for table in tables for each in table.values() if each is not None]
-            layout = _layout = _Layout(holders, tables, self.tensors)
-        self._layout, self._is_first = layout, is_first
-        described = (
-            ((each, None) for each in modules) if is_first else ((ref(), keys) for ref, keys in layout.described)
-        )
-        self._attributes = {id(each): _scalars(each, keys) for each, keys in described if each is not None}
+        self.tensors: list[torch.Tensor] = []
+        self._layout, self._is_first = _NO_BUFFERS, is_first
+        self._attributes = {id(each): _scalars(each) for each in modules} if is_first else {}
         self._watched: dict[int, tuple[int, int] | None] = {}
         """By position, those without a copy, each with its mark. None once it has been written to."""
-        self._flat: list[torch.Tensor] | None = None
+        self._flat: list[torch.Tensor] | None = []
         self._clones: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._added: list[tuple[nn.Module, str]] = []
-        # The block has not begun, so the peers would not hear of an error.
-        with contextlib.suppress(torch.OutOfMemoryError):
+        if holders := list(filter(_table_of, modules)):
+            self._save(holders, _layout)
+        _layout = self._layout
+
+    def _save(self, holders: Sequence[nn.Module], layout: _Layout) -> None:
+        self.tensors = inventory.tensors_in(holders, "_buffers")
+        if layout.signature != _signature(list(map(_table_of, holders)), self.tensors):
+            tables = [dict(each._buffers.items()) for each in holders]  # Read once: another thread may change them.
+            self.tensors = [each for table in tables for each in table.values() if each is not None]
+            layout = _Layout(holders, tables, self.tensors)
+        self._layout = layout
+        for reference, keys in () if self._is_first else layout.described:
+            if (module := reference()) is not None:
+                self._attributes[id(module)] = _scalars(module, keys)
+        try:
             self._clones = [(each, each.detach().clone()) for each in self._sort_out()]
             self._flat = [torch.cat(views) for *_, views in layout.small]
+        except torch.OutOfMemoryError:  # The block has not begun, so the peers would not hear of an error.
+            self._flat = None
 
     def _sort_out(self) -> Iterator[torch.Tensor]:
         for slot in self._layout.others:
@@ -135,7 +143,7 @@ class SavedBuffers:
         return (slot for slot in watched if not self._watched[slot.position] or self.tensors[slot.position] in written)
 
     def learn(self, ignored: Callable[[], Container[int]], written: Container[torch.Tensor]) -> None:
-        for reference, key, position in self._changed(written):
+        for reference, key, position in self._changed(written) if self._watched else ():
             if (module := reference()) is not None and id(self.tensors[position]) not in ignored():
                 _changing[id(module), key] = module
 

@@ -29,9 +29,9 @@ class _Generator(NamedTuple):
     seed: Callable[[int], object]
 
 
-def _memory_of(*objects: object) -> list[bytes]:
-    """Without the counts of references."""
-    return [ctypes.string_at(id(each) + _HEADER, type(each).__basicsize__ - _HEADER) for each in objects]
+def _memory_of(thing: object) -> Any:
+    """A view of all but the count of references. The caller must keep ``thing`` alive."""
+    return (ctypes.c_char * (type(thing).__basicsize__ - _HEADER)).from_address(id(thing) + _HEADER)
 
 
 def _unless_unchanged(get: Callable[[], Any], raw: Callable[[], object]) -> Callable[[], Any]:
@@ -52,33 +52,38 @@ def _unless_unchanged(get: Callable[[], Any], raw: Callable[[], object]) -> Call
 @functools.cache
 def _pythons() -> _Generator:
     own = random.seed.__self__  # type: ignore[attr-defined]
-    get = _unless_unchanged(random.getstate, lambda: (_memory_of(own), own.gauss_next))
+    memory = _memory_of(own)
+    get = _unless_unchanged(random.getstate, lambda: (memory.raw, own.gauss_next))
     return _Generator((random, own), get, random.setstate, random.seed)
 
 
 @functools.cache
 def _numpys(numpy: Any) -> _Generator:
     own = numpy.mtrand._rand
+    bits = own._bit_generator
+    memory, memory_of_bits = _memory_of(own), _memory_of(bits)
 
     def raw() -> object:
-        return _memory_of(own, own._bit_generator) if type(own._bit_generator) is numpy.MT19937 else None
+        is_known = own._bit_generator is bits and type(bits) is numpy.MT19937
+        return (memory.raw, memory_of_bits.raw) if is_known else None
 
     get = _unless_unchanged(functools.partial(numpy.get_state, legacy=False), raw)
     return _Generator((numpy, own), get, numpy.set_state, lambda seed: numpy.seed(seed >> 32))
 
 
-def _defaults() -> Iterator[_Generator]:
-    yield _pythons()
+@functools.cache
+def _torchs(own: Any) -> _Generator:
+    return _Generator((own,), own.get_state, own.set_state, own.manual_seed)
+
+
+def _defaults() -> list[_Generator]:
+    found = [_pythons()]
     if (numpy := sys.modules.get("numpy.random")) and hasattr(numpy, "RandomState"):  # It may be half imported.
-        yield _numpys(numpy)
+        found.append(_numpys(numpy))
     if torch := sys.modules.get("torch"):
-        devices, kind = load("_torch.devices"), torch.accelerator.current_accelerator()
-        # There are none until the program uses a device.
-        on_devices = () if kind is None else getattr(devices.module_of(kind), "default_generators", ())
-        if on_devices and (devices.is_lost_by_fork() or devices.is_capturing(kind)):
-            on_devices = ()
-        for each in (torch.default_generator, *on_devices):
-            yield _Generator((each,), each.get_state, each.set_state, each.manual_seed)
+        found.append(_torchs(torch.default_generator))
+        found += map(_torchs, load("_torch.devices").default_generators())
+    return found
 
 
 def _digest(state: Any) -> int:
@@ -104,10 +109,10 @@ class Failures:
 class GeneratorsPart(Part):
     def __init__(self, ignore: Sequence[object], failures: Failures, tries: int) -> None:
         """``tries``: after how many failures in a row the generators move on."""
-        ignored = set(map(id, ignore))
-        self._saved = [
-            (each, each.get()) for each in _defaults() if not ignored or ignored.isdisjoint(map(id, each.aliases))
-        ]
+        generators = _defaults()
+        if ignore:
+            generators = [each for each in generators if set(map(id, ignore)).isdisjoint(map(id, each.aliases))]
+        self._saved = [(each, each.get()) for each in generators]
         self._failures, self._tries = failures, tries
 
     def resume(self, earlier: Part) -> None:
@@ -118,7 +123,8 @@ class GeneratorsPart(Part):
         return [_digest(state) for _, state in self._saved]
 
     def _has_drawn(self) -> bool:
-        return self._at_entry() != [_digest(each.get()) for each, _ in self._saved]
+        states = ((each.get(), saved) for each, saved in self._saved)
+        return any(now is not saved and _digest(now) != _digest(saved) for now, saved in states)
 
     def end(self, passed: bool) -> None:
         failures = self._failures
@@ -137,14 +143,14 @@ class GeneratorsPart(Part):
         if UPDATED in facts:
             self.end(passed=True)
             return
-        failures, digests = self._failures, self._at_entry()
+        failures = self._failures
         self._before = vars(failures).copy()
         failures.in_a_row, failures.passes = failures.in_a_row + 1, 0
-        failures.began_at = digests if _DREW in facts else ()
-        for (generator, state), digest in zip(self._saved, digests, strict=True):
-            generator.put(state)
-            if _STUCK in facts and _DREW in facts:
-                generator.seed(digest)  # A step that draws its own data would otherwise fail for ever.
+        failures.began_at = self._at_entry() if _DREW in facts else ()
+        self.restore()
+        if _STUCK in facts and _DREW in facts:  # A step that draws its own data would otherwise fail for ever.
+            for (generator, _), digest in zip(self._saved, failures.began_at, strict=True):
+                generator.seed(digest)
 
     def rewind(self) -> None:
         vars(self._failures).update(self._before)

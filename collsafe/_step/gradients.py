@@ -24,7 +24,8 @@ class Gradients:
     def __init__(self, leaves: Sequence[torch.Tensor], window: Window) -> None:
         self._window = window
         self._before: dict[int, tuple[object, int]] = {}
-        self.add(leaves)
+        if leaves:
+            self.add(leaves)
 
     def add(self, leaves: Sequence[torch.Tensor]) -> None:
         self._before |= {id(leaf): (_identity(each), each._version) for leaf, each in present(leaves)}
@@ -44,7 +45,7 @@ class Gradients:
         }
 
     def pass_on(self, leaves: Sequence[torch.Tensor]) -> None:
-        own = self.of_the_window(leaves)
+        own = self.of_the_window(leaves) if leaves else {}
         self._window.clear()
         self._window.update(own)
 

@@ -21,7 +21,7 @@ def is_group(target: object) -> bool:
         return False
     if type(target) is int and target == dist.GroupMember.NON_GROUP_MEMBER:
         raise _not_a_member()
-    return isinstance(target, dist.ProcessGroup | DeviceMesh)
+    return isinstance(target, (dist.ProcessGroup, DeviceMesh))
 
 
 def _not_a_member() -> ValueError:

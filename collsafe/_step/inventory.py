@@ -11,7 +11,7 @@ import itertools
 import operator
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -26,6 +26,8 @@ PLAIN = frozenset({torch.Tensor, nn.Parameter})
 _T = TypeVar("_T")
 _serials = itertools.count(1)
 _values = operator.methodcaller("values")
+_TABLES = {name: operator.attrgetter(name) for name in ("_parameters", "_buffers")}
+_is_there = functools.partial(operator.is_not, None)
 
 
 class Register(Generic[_T]):
@@ -35,6 +37,8 @@ class Register(Generic[_T]):
         """``sign`` is an attribute which shows that the object has been set up."""
         self.kinds, self.sign = kinds, sign
         self._objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.references: Callable[[], list[Any]] = self._objects.valuerefs
+        """A copy, made in one call, since another thread may add to them. Each has its serial as ``key``."""
         self._by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.of_other_threads: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """By id. Such a thread may be in the midst of a subclass's constructor when a step begins."""
@@ -44,10 +48,6 @@ class Register(Generic[_T]):
             self._objects[next(_serials) * (1 if is_new else -1)] = self._by_id[id(made)] = made
             if is_new and threading.current_thread() is not threading.main_thread():
                 self.of_other_threads[id(made)] = made
-
-    def references(self) -> list[Any]:
-        """A copy, made in one call, since another thread may add to them. Each has its serial as ``key``."""
-        return self._objects.valuerefs()
 
     def __iter__(self) -> Iterator[_T]:
         return iter(alive(self.references()))
@@ -77,8 +77,8 @@ def outside(roots: Iterable[nn.Module]) -> list[Any]:
 
 def tensors_in(holders: Iterable[nn.Module], table: str = "_parameters") -> list[torch.Tensor]:
     """Their own, without those of their children."""
-    found = list(itertools.chain.from_iterable(map(_values, map(operator.attrgetter(table), holders))))
-    return [each for each in found if each is not None]
+    found = itertools.chain.from_iterable(map(_values, map(_TABLES[table], holders)))
+    return list(filter(_is_there, found))
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
@@ -86,7 +86,7 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
 
 
 def loose() -> list[torch.Tensor]:
-    return alive(_loose.valuerefs())
+    return alive(references) if (references := _loose.valuerefs()) else []
 
 
 def loose_weights() -> list[torch.Tensor]:
@@ -115,11 +115,14 @@ def _trains(module: nn.Module) -> bool:
 def epoch() -> object:
     """Changes when there is something new to train. A loss module that is made anew for each step is nothing."""
     global _sorted_out
-    candidates = ((each.key, each()) for each in reversed(modules.references()))
-    newest = next((serial for serial, module in candidates if module is not None and _trains(module)), 0)
-    sizes = tuple(
-        (each.key, len(made.param_groups)) for each in optimizers.references() if (made := each()) is not None
-    )
+    newest, sizes = 0, []
+    for each in reversed(modules.references()):
+        if (module := each()) is not None and _trains(module):
+            newest = each.key
+            break
+    for each in optimizers.references():
+        if (made := each()) is not None:
+            sizes.append((each.key, len(made.param_groups)))
     if _sorted_out != (newest, sizes):
         _sorted_out = newest, sizes
         adopt(parameter for optimizer in optimizers for parameter in parameters_of(optimizer))

@@ -33,8 +33,8 @@ _loops: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Loop]] = weakref.We
 
 def loop_of(owner: object, target: object) -> Loop:
     """``owner`` is the first member of the target, or its team."""
-    loops = _loops.setdefault(owner, {})
-    key = tuple(map(id, target[1:])) if isinstance(target, list | tuple) else ()
+    loops = _loops.get(owner) or _loops.setdefault(owner, {})
+    key = tuple(map(id, target[1:])) if isinstance(target, (list, tuple)) else ()
     if key not in loops:
         if len(loops) >= _MAX_KEPT:
             del loops[next(iter(loops))]

@@ -35,7 +35,8 @@ class Marks:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._places: list[int] = []
         self._versions: list[int] = []
-        self.add(tensors)
+        if tensors:
+            self.add(tensors)
 
     def add(self, tensors: Sequence[torch.Tensor]) -> None:
         """It runs on every parameter in every step, so the usual case stays in C."""

@@ -15,7 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .. import _pieces
-from .._runtime import patches
+from .._runtime import journal, patches
 from .._runtime.interrupt import calls_users_code
 from .._runtime.patches import Patch
 from .._torch import devices
@@ -88,7 +88,7 @@ def _running(wrapper: Any, method: str, args: Any, kwargs: Any) -> list[Callable
         state.saves.of(wrapper).running(method, args, kwargs)
     if not isinstance(wrapper, torch.nn.Module):
         return []
-    if updates.thread.steps:
+    if updates.thread.steps and journal.is_on():
         _pieces.note_shapes({**dict(enumerate(args)), **kwargs}, replaces=False)
     if method != "step":
         _before_pass()

@@ -45,11 +45,14 @@ def _words(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 def fingerprints(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Computed where each tensor is, with one read of each device. They are sums of integers, so the order of the sum
     makes no difference, and the factors are odd, so any flipped bit does."""
-    factors = functools.cache(lambda device: torch.arange(1, 2 * _CHUNK, 2, device=device))
+    cut = [
+        (index, words) for index, each in enumerate(tensors) for part in survey.parts(each) for words in _words(part)
+    ]
+    longest = max((len(words) for _, words in cut), default=0)
+    factors = functools.cache(lambda device: torch.arange(1, 2 * longest, 2, device=device))
     sums: dict[torch.device, list[tuple[int, torch.Tensor]]] = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        for words in (each for part in survey.parts(tensor) for each in _words(part)):
-            sums[words.device].append((index, words.long().mul_(factors(words.device)[: len(words)]).sum()))
+    for index, words in cut:
+        sums[words.device].append((index, words.long().mul_(factors(words.device)[: len(words)]).sum()))
     found: list[list[int]] = [[] for _ in tensors]
     for parts in sums.values():
         for (index, _), value in zip(parts, torch.stack([each for _, each in parts]).tolist(), strict=True):

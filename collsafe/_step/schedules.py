@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Container
 from typing import Any
 
@@ -13,8 +12,14 @@ from . import inventory
 
 class SavedSchedules:
     def __init__(self) -> None:
-        self._groups = [(weakref.ref(each), list(map(_settings, each.param_groups))) for each in inventory.optimizers]
-        self._schedulers = [(weakref.ref(each), _without_optimizer(each)) for each in inventory.schedulers]
+        self._groups: list[tuple[Any, list[dict[str, Any]]]] = []
+        self._schedulers: list[tuple[Any, dict[str, Any]]] = []
+        for reference in inventory.optimizers.references():
+            if (optimizer := reference()) is not None:
+                self._groups.append((reference, list(map(_settings, optimizer.param_groups))))
+        for reference in inventory.schedulers.references():
+            if (scheduler := reference()) is not None:
+                self._schedulers.append((reference, _without(vars(scheduler), "optimizer")))
 
     def restore(self, left_alone: Container[int]) -> None:
         for reference, saved in self._groups:
@@ -29,11 +34,12 @@ class SavedSchedules:
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    settings = {key: value for key, value in group.items() if key != "params"}
+    settings = _without(group, "params")
     if isinstance(settings.get("lr"), torch.Tensor):
         settings["lr"] = settings["lr"].clone()
     return settings
 
 
-def _without_optimizer(scheduler: object) -> dict[str, Any]:
-    return {key: value for key, value in vars(scheduler).items() if key != "optimizer"}
+def _without(table: dict[str, Any], key: str) -> dict[str, Any]:
+    (copy := dict(table)).pop(key, None)
+    return copy

@@ -45,7 +45,8 @@ class Surroundings(Part):
         self._target, self._loop, self._ignore, self._outer = list(target), loop, ignore, outer
         self._thread = threading.current_thread()
         roots = self._roots()
-        _threads.update(dict.fromkeys(roots, self._thread))
+        for root in roots:
+            _threads[root] = self._thread
         if loop.epoch != (epoch := (inventory.epoch(), list(map(id, roots)))):
             for root in roots:
                 inventory.include(root)
@@ -54,7 +55,7 @@ class Surroundings(Part):
         self._modules = inventory.modules.references()
         everything, loose = inventory.alive(self._modules), inventory.loose()
         self._marks = Marks(inventory.tensors_in(everything) + loose)
-        self._gradients = gradients.Gradients(_weights_in(loop.others), loop.window)
+        self._gradients = gradients.Gradients(_weights_in(loop.others) if loop.others else loose, loop.window)
         self._buffers, self._schedules = SavedBuffers(everything, not loop.has_passed), SavedSchedules()
         self._goes_on = loop.rest is not None and loop.rest.updates == rest.updates
         """Whether an earlier block has begun the accumulation window."""

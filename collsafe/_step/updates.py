@@ -47,7 +47,8 @@ def closed(state: StepState) -> None:
     if thread.steps and thread.steps[-1] is state:
         thread.steps.pop()
         # An optimizer step that raised never ran its closing hook.
-        thread.stepping = [each for each in thread.stepping if state not in each.within]
+        while thread.stepping and state in thread.stepping[-1].within:
+            thread.stepping.pop()
 
 
 def _teams_for(state: StepState, updater: object) -> list[Team]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ class Written:
         self._leaves = leaves
         self._memories: dict[int, _Memory] = {}
         self._limit = _PRUNE_AT
-        self._counts: Counter[tuple[int, ...]] = Counter()
+        self._counts: dict[tuple[int, ...], int] = defaultdict(int)
         self._holders: dict[int, list[torch.Tensor]] | None = None
         self._summed: dict[int, Summed] = {}
 

@@ -7,6 +7,7 @@ numbers that the store would add anyway, so a vote that goes through the relay i
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import select
 import socket
@@ -21,6 +22,7 @@ MAX_ENCLOSURE = 4096
 _HEADER = struct.Struct("qqq")
 _CREDENTIALS = struct.Struct("3i")
 _BACKLOG = 4096
+_exit_number = operator.attrgetter("exit_number")
 
 
 class Message(NamedTuple):
@@ -43,10 +45,9 @@ class HostRelay:
     """Without ``prefix``, or where there is no such socket, it neither leads nor follows."""
 
     def __init__(self, prefix: str = "") -> None:
-        self.follows = False
+        self.leads = self.follows = False
         self._listener: socket.socket | None = None
         self._peers: dict[int, socket.socket] = {}
-        self._followers = 0
         self._latest: dict[int, Message] = {}
         self._waker: object = None
         if prefix and sys.platform == "linux":
@@ -80,11 +81,7 @@ class HostRelay:
                         self._peers[peer.fileno()] = peer
                     else:
                         peer.close()
-            self._listener, self._followers = None, len(self._peers)
-
-    @property
-    def leads(self) -> bool:
-        return self._followers > 0
+            self._listener, self.leads = None, bool(self._peers)
 
     def send(self, message: Message) -> None:
         data = _HEADER.pack(*message[:3]) + message.enclosure
@@ -100,7 +97,9 @@ class HostRelay:
             self._waker, self._poll = waker, select.poll()
             for fd in (*self._peers, waker.socket.fileno()):
                 self._poll.register(fd, select.POLLIN)
-        for fd, _ in () if self._has_all(exit_number) else self._poll.poll(1000 * seconds):
+        if self._has_all(exit_number):
+            return True
+        for fd, _ in self._poll.poll(1000 * seconds):
             if fd not in self._peers:
                 waker.clear()
             elif not self._receive(fd):
@@ -108,7 +107,7 @@ class HostRelay:
         return self._has_all(exit_number)
 
     def _has_all(self, exit_number: int) -> bool:
-        return [each.exit_number for each in self._latest.values()].count(exit_number) == (self._followers or 1)
+        return operator.countOf(map(_exit_number, self._latest.values()), exit_number) == len(self._peers)
 
     def _receive(self, fd: int) -> bool:
         try:

@@ -43,8 +43,9 @@ def _blob(data: bytes) -> bytes:
     return _SIZE.pack(len(data)) + data
 
 
+@functools.lru_cache(maxsize=64)  # Each key of a vote is used in several requests.
 def _key(key: str) -> bytes:
-    return _blob(b"/" + key.encode())
+    return _SIZE.pack(len(name := b"/" + key.encode())) + name
 
 
 class TcpConnection:
@@ -56,7 +57,7 @@ class TcpConnection:
         self._inbox = bytearray()
         self._awaited: str | None = None
         self._unread = 0
-        """Bytes of replies that are of no interest, and are read only before the next request."""
+        """Bytes of replies that are of no interest, and are passed over with the next one that is."""
         self._in_step = False
         """False after an exception cut an exchange short, which leaves the stream in an unknown state."""
 
@@ -105,9 +106,6 @@ class TcpConnection:
         try:
             connection = self._socket if self._socket is not None and self._in_step else self._connect()
             self._in_step = False
-            if self._unread:
-                self._read(self._unread)
-                self._unread = 0
             cancelling, self._awaited = self._awaited is not None, None
             rest = memoryview(_CANCEL_WAIT + request if cancelling else request)
             while rest:
@@ -142,11 +140,12 @@ class TcpConnection:
         return False
 
     def _read(self, size: int) -> bytes:
-        while len(self._inbox) < size:
+        end = self._unread + size
+        while len(self._inbox) < end:
             if not self._receive(timing.TICK):
                 self._patience()
-        data = bytes(self._inbox[:size])
-        del self._inbox[:size]
+        data, self._unread = bytes(self._inbox[self._unread : end]), 0
+        del self._inbox[:end]
         return data
 
     def _read_blob(self) -> bytes:
@@ -167,8 +166,8 @@ class TcpConnection:
     def set(self, key: str, value: bytes, deleting: Sequence[str] = ()) -> None:
         if ends_wait := self._awaited == key and self._in_step:
             self._awaited = None  # It need not be cancelled, since this has it answered.
-        self._send(_SET + _key(key) + _blob(value) + b"".join([_DELETE + _key(each) for each in deleting]))
-        self._unread = _NUMBER.size * len(deleting) + ends_wait
+        self._send(_SET + _key(key) + _blob(value) + _DELETE.join([b"", *map(_key, deleting)]))
+        self._unread += _NUMBER.size * len(deleting) + ends_wait
         self._in_step = True
 
     def append(self, key: str, value: bytes) -> None:
@@ -207,6 +206,8 @@ class TcpConnection:
             self._send(_WAIT + _ONE + _key(key))
             self._awaited = key  # It stays on the server between calls, so an idle wait sends nothing.
         self._in_step = False
+        if self._unread:
+            self._read(0)
         arrived = bool(self._inbox) or self._receive(seconds)
         if arrived:
             self._read(1)

@@ -63,7 +63,7 @@ class Voter:
         """Whether the gate opened. If not, the event log decides."""
         team, machine, keys, relay = self._team, self._team.machine, self.keys(), self._monitor.relay
         now, ballot, standing = machine.exit, self._monitor.tally.ballot(share), Standing.OPEN
-        hear_relay = functools.partial(relay.hear, now.number, team.thread.waker)
+        gate, hear_relay = keys.gate(now.number), functools.partial(relay.hear, now.number, team.thread.waker)
         # An audit must not end this wait: the followers are still coming, and their numbers must go in.
         if relay.leads and not self._wait_until(lambda: now.level, hear_relay):
             return False
@@ -78,11 +78,12 @@ class Voter:
             else:
                 if numbers:
                     self._contribute({each.place: each.enclosure for each in relay.heard} | {self._index: numbers})
-                ballot += sum([each.ballot for each in relay.heard])
-                total = self.store.add(keys.votes(now.number), ballot, then_awaits=keys.gate(now.number))
+                for each in relay.heard:
+                    ballot += each.ballot
+                total = self.store.add(keys.votes(now.number), ballot, then_awaits=gate)
                 standing = Standing.UNKNOWN if total is None else self._monitor.tally.standing(total)
                 if standing is Standing.PASSED:
-                    self.store.set(keys.gate(now.number), b"1", deleting=keys.of_exit(now.number - 1))
+                    self.store.set(gate, b"1", deleting=keys.of_exit(now.number - 1))
         except (StoreLost, wire.MalformedRecord) as error:
             self._monitor.report_trouble(error)
         finally:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from .._protocol.ops import ANY_SOURCE, NOBODY, Call, Spec
+from . import internals
 from .open_ops import Batch
 
 KNOWN = frozenset(
@@ -23,10 +26,12 @@ KNOWN = frozenset(
 """The operators that have a stand-in."""
 
 _Shapes = tuple[tuple[torch.dtype, torch.Size], ...]
+_shape = operator.attrgetter("dtype", "shape")
 _DTYPES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype}
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)
+class Request:
     call: Call
     inputs: Sequence[torch.Tensor] = ()
     written: Sequence[torch.Tensor] = ()
@@ -65,8 +70,8 @@ class Layout:
 
     def read(self, args: Sequence[Any], own_group_rank: int) -> Request:
         kind = self._kind
-        inputs = [] if self._inputs is None else _flatten(args[self._inputs])
-        outputs = [] if self._outputs is None else _flatten(args[self._outputs])
+        inputs = () if self._inputs is None else _flatten(args[self._inputs])
+        outputs = () if self._outputs is None else _flatten(args[self._outputs])
         first = inputs[0] if inputs else outputs[0] if outputs else None
         place = None if first is None or first.is_cpu else first.device
         device = "cpu" if place is None else place.type
@@ -77,22 +82,22 @@ class Layout:
             return Request(Call(kind, device), device=place)
         if kind == "monitored_barrier_":
             return Request(Call(kind, device, options=(float(args[self._names.index("timeout")]),)), device=place)
-        shown = int if self._reduction is None else getattr(args[self._reduction], "op", None)
-        reduction = 0 if shown is None else shown()
-        if first is not None and first.is_sparse and kind == "allreduce_":
+        reduction = 0 if self._reduction is None else internals.reduction_of(args[self._reduction])
+        shapes = tuple(map(_shape, inputs))
+        if kind == "allreduce_" and first is not None and first.is_sparse:
             options = (float(first.sparse_dim()),)
-            call = Call("sparse_allreduce", device, _specs(_shapes(inputs)), reduction=reduction, options=options)
+            call = Call("sparse_allreduce", device, _specs(shapes), reduction=reduction or 0, options=options)
             return Request(call, inputs, device=place)
         root = NOBODY if self._root is None else args[self._root]
         splits = ((), ()) if self._splits is None else (tuple(args[self._splits + 1]), tuple(args[self._splits]))
-        call = _call(kind, device, _shapes(inputs), _shapes(outputs), root, reduction, splits)
+        call = _call(kind, device, shapes, tuple(map(_shape, outputs)) if outputs else (), root, reduction or 0, splits)
         # The dispatcher leaves out trailing arguments that have their default.
         if self._config is not None and self._config < len(args) and args[self._config] is not None:
             call = call._replace(no_stand_in="it was given a config, which must be the same on all ranks")
         only_reads = kind == "send" or (kind == "broadcast_" and root == own_group_rank)
         written = () if only_reads else inputs if self._outputs is None else outputs
         if self._tag is None:
-            return Request(call, inputs, written, NOBODY, 0, place, shown is None)
+            return Request(call, inputs, written, NOBODY, 0, place, reduction is None)
         peer = ANY_SOURCE if self._peer is None else args[self._peer]
         return Request(call, inputs, written, peer, args[self._tag], place)
 
@@ -101,12 +106,6 @@ def _flatten(value: Any) -> list[torch.Tensor]:
     if not isinstance(value, list):
         return [value]
     return [tensor for row in value for tensor in row] if value and isinstance(value[0], list) else value
-
-
-def _shapes(tensors: list[torch.Tensor]) -> _Shapes:
-    if len(tensors) == 1:
-        return ((tensors[0].dtype, tensors[0].shape),)
-    return tuple([(tensor.dtype, tensor.shape) for tensor in tensors]) if tensors else ()
 
 
 def _specs(shapes: _Shapes) -> tuple[Spec, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,14 @@ def is_lost_by_fork() -> bool:
     """Whether this process has inherited an accelerator, which it must not touch."""
     kind = torch.accelerator.current_accelerator()
     return kind is not None and bool(getattr(module_of(kind), "_is_in_bad_fork", bool)())
+
+
+def default_generators() -> Sequence[torch.Generator]:
+    """Those that may be read now. There are none until the program uses a device."""
+    if (kind := torch.accelerator.current_accelerator()) is None:
+        return ()
+    found = getattr(module_of(kind), "default_generators", ())
+    return () if not found or is_lost_by_fork() or is_capturing(kind) else found
 
 
 def is_capturing(device: torch.device) -> bool:

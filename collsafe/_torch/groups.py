@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .._protocol.ops import Channel
 from .._protocol.text import clip
 from . import internals
 
@@ -18,31 +19,31 @@ class Group:
         self.ranks = ranks
         """Global ranks, by group rank. Empty for a group that was made without ``torch.distributed`` knowing."""
         self.own_rank = own_rank
-        self.backends: dict[str, str] = {}
-        """By device type."""
+        self.channels: dict[str, Channel] = {}
+        """Those of its collectives, by device type."""
         self.has_registered_memory = False
 
 
-_known: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDictionary()
+known: dict[int, Group] = {}
+"""By the id of a process group that is alive. The tap asks for each operation, and a weak dictionary is slower."""
 
 
 def describe(process_group: dist.ProcessGroup) -> Group:
-    group = _known.get(process_group)
+    group = known.get(id(process_group))
     if group is None:
         try:
             ranks = tuple(dist.get_process_group_ranks(process_group))
         except (KeyError, ValueError, RuntimeError):
             return Group("unregistered", ())  # Not remembered: torch may be in the midst of registering it.
         label = clip(process_group.group_desc, 100).replace("undefined", "")
-        group = _known[process_group] = Group(process_group.group_name, ranks, process_group.rank(), label)
+        group = known[id(process_group)] = Group(process_group.group_name, ranks, process_group.rank(), label)
+        weakref.finalize(process_group, known.pop, id(process_group), None).atexit = False
     return group
 
 
-def backend_for(group: Group, process_group: dist.ProcessGroup, device: str) -> str:
-    name = group.backends.get(device)
-    if name is None:
-        name = group.backends[device] = internals.backend_name(internals.backend_of(process_group, device))
-    return name
+def channel_for(group: Group, process_group: dist.ProcessGroup, device: str) -> Channel:
+    backend = internals.backend_name(internals.backend_of(process_group, device))
+    return group.channels.setdefault(device, Channel(group.name, backend))
 
 
 def note_registered_memory(backend: object) -> None:

@@ -21,6 +21,16 @@ AFTER_TAP = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSel
 META = torch._C.DispatchKey.Meta
 unbox_group: Callable[[Any], dist.ProcessGroup] = dist.ProcessGroup.unbox
 unbox_work: Callable[[Any], dist.Work | None] = dist.Work.unbox
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+"""Tells one backward pass from the next. -1 outside backward."""
+
+
+def reduction_of(boxed: Any) -> int | None:
+    """None on torch 2.8, which does not show it. ``boxed.op`` would first fail as an attribute, at twice the cost."""
+    try:
+        return boxed._get_method("op")()  # type: ignore[no-any-return]
+    except RuntimeError:
+        return None
 
 
 def c10d_operators() -> Iterator[tuple[str, Any, list[str]]]:
@@ -49,11 +59,6 @@ def never_compiled(function: _F, nor_its_callees: bool = True) -> _F:
 def is_traced() -> bool:
     """Called on its own beneath compiled code, ``is_compiling`` would itself be compiled, and always say yes."""
     return torch.compiler.is_compiling()
-
-
-def backward_id() -> int:
-    """Tells one backward pass from the next. -1 outside backward."""
-    return torch._C._current_graph_task_id()
 
 
 def in_backward() -> bool:

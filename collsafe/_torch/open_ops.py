@@ -73,8 +73,7 @@ class OpenOps:
 
     def add(self, open_op: OpenOp, work: dist.Work | None) -> None:
         self.issuing.discard(open_op)
-        oldest = next(iter(self._by_work.values()), None)
-        if oldest is not None and _has_finished(oldest):
+        if self._by_work and _has_finished(oldest := next(iter(self._by_work.values()))):
             self.finish(oldest)
         if work is None:
             open_op.op.pending = False
@@ -99,7 +98,8 @@ class OpenOps:
 
     def prune(self) -> None:
         """Let go of finished works, which keep their tensors alive."""
-        self.finish_all(_has_finished)
+        if self._by_work:
+            self.finish_all(_has_finished)
 
     def finish_all(self, chosen: Callable[[OpenOp], bool]) -> None:
         for open_op in list(self._by_work.values()):

@@ -14,7 +14,7 @@ from .calls import Request
 from .groups import Group
 
 
-def complete(request: Request, group: Group, process_group: dist.ProcessGroup, caller: FrameType | None) -> Request:
+def complete(request: Request, group: Group, process_group: dist.ProcessGroup, caller: FrameType | None) -> None:
     call, batch = request.call, batches.open_on(process_group)
     by_python = caller is not None and frames.module_of(caller) == internals.PYTHON_API
     if batch is not None and request.peer != NOBODY:
@@ -23,7 +23,8 @@ def complete(request: Request, group: Group, process_group: dist.ProcessGroup, c
         call = _with_reduction(call, caller, by_python)
     if group.has_registered_memory:
         call = call._replace(no_stand_in="its group has registered memory, which all ranks must then use")
-    return request._replace(call=call, tag=0, queued=True, batch=batch, by_python=by_python)  # NCCL has no tags.
+    request.call, request.queued, request.batch, request.by_python = call, True, batch, by_python
+    request.tag = 0  # NCCL has none.
 
 
 def _with_reduction(call: Call, caller: FrameType | None, by_python: bool) -> Call:

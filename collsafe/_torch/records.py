@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from .._protocol.ledger import Ledger
 from .._protocol.messages import Broken
-from .._protocol.ops import ANY_SOURCE, NOBODY, Op
+from .._protocol.ops import ANY_SOURCE, NOBODY, Channel, Op
 from .._runtime.job import Job
 from .._runtime.team import Agreement
 from .._store.strict import Strictness
@@ -69,8 +69,8 @@ class TeamRecord:
         self.counting = False
         """Positions count from the first block, which all ranks enter at one point of the program."""
         self.group_ranks: dict[str, tuple[int, ...]] = {}
-        self.shared: set[tuple[str, str]] = set()
-        """The groups and backends that another thread was the last to use."""
+        self.shared: set[Channel] = set()
+        """The channels of collectives that another thread was the last to use."""
         self.sharers: dict[str, weakref.WeakSet[threading.Thread]] = {}
         """By group: every other thread that has used it, and so may again."""
         self.dead_link: Broken | None = None

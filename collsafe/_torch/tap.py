@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _trace
-from .._protocol.ops import NEW_GROUP, NOBODY
+from .._protocol.ops import NEW_GROUP, NOBODY, Channel
 from .._runtime import frames, patches
 from .._settings import log
 from . import batches, creation, devices, futures, groups, internals, queueing
@@ -27,8 +27,9 @@ from .open_ops import Batch, OpenOp
 class Observer(Protocol):
     def is_filling(self) -> bool: ...
 
-    def issuing(self, group: groups.Group, backend: str, request: Request) -> OpenOp | None:
-        """May raise, and then the operation is not issued. None if it is of no interest."""
+    def issuing(self, group: groups.Group, lane: Channel, request: Request) -> OpenOp | None:
+        """``lane`` is the channel of the group's collectives on that device. It may raise, and then the operation is
+        not issued. None if it is of no interest."""
 
     def captured(self, group: groups.Group) -> None: ...
 
@@ -82,16 +83,16 @@ def _kernel(name: str, operator: Any, layout: Layout) -> Callable[..., Any]:
         if name not in KNOWN:
             _warn_once(name)
         process_group = internals.unbox_group(args[group_index])
-        group = groups.describe(process_group)
+        group = groups.known.get(id(process_group)) or groups.describe(process_group)
         request = layout.read(args, group.own_rank)
-        backend = groups.backend_for(group, process_group, request.call.device)
+        lane = group.channels.get(request.call.device) or groups.channel_for(group, process_group, request.call.device)
         caller = sys._getframe().f_back if may_wait or request.device is not None else None
-        if request.device is not None and devices.is_queued(request.call.device, backend):
+        if request.device is not None and devices.is_queued(request.call.device, lane.backend):
             if devices.is_capturing(request.device):
                 if (current := observer) is not None:
                     current.captured(group)
                 return run()
-            request = queueing.complete(request, group, process_group, caller)
+            queueing.complete(request, group, process_group, caller)
         # DDP's C++ would go on to build its buckets from filler before Python had a chance to raise.
         wait_here = (
             may_wait and caller is not None and internals.is_ddp(frames.module_of(caller), caller.f_code.co_name)
@@ -99,10 +100,10 @@ def _kernel(name: str, operator: Any, layout: Layout) -> Callable[..., Any]:
         if next_inputs:
             request.inputs[0].copy_(torch.tensor(next_inputs.pop(0)))
         if not _trace.listeners:
-            return _issue(group, backend, request, run, wait_here)
+            return _issue(group, lane, request, run, wait_here)
         is_collsafes = (current := observer) is not None and current.is_filling()
         _trace.emit(_trace.Collective(request.call.kind, request.inputs, False, is_collsafes))
-        result = _issue(group, backend, request, run, wait_here)
+        result = _issue(group, lane, request, run, wait_here)
         work = _work_in(result) if request.peer == NOBODY else None
         _trace.emit(_trace.Collective(request.call.kind, request.written, True, is_collsafes, work))
         return result
@@ -110,9 +111,9 @@ def _kernel(name: str, operator: Any, layout: Layout) -> Callable[..., Any]:
     return internals.never_compiled(kernel)
 
 
-def _issue(group: groups.Group, backend: str, request: Request, run: Callable[[], Any], wait_here: bool) -> Any:
+def _issue(group: groups.Group, lane: Channel, request: Request, run: Callable[[], Any], wait_here: bool) -> Any:
     current = observer
-    open_op = None if current is None else current.issuing(group, backend, request)
+    open_op = None if current is None else current.issuing(group, lane, request)
     if current is None or open_op is None:
         return run()
     try:
@@ -122,7 +123,7 @@ def _issue(group: groups.Group, backend: str, request: Request, run: Callable[[]
         raise
     work = _work_in(result)
     current.issued(open_op, work)
-    if wait_here and backend == "gloo" and work is not None:
+    if wait_here and lane.backend == "gloo" and work is not None:
         work.wait()
     return result
 
@@ -143,7 +144,7 @@ def _waiter(plain: Callable[..., bool]) -> Callable[..., bool]:
         current = observer
         if current is None:
             return plain(self, *args, **kwargs)
-        open_op = current.waiting(self, any(args) or any(kwargs.values()))
+        open_op = current.waiting(self, any((*args, *kwargs.values())))
         try:
             result = plain(self, *args, **kwargs)
         except BaseException as error:
@@ -174,7 +175,7 @@ def _group_maker(original: Callable[..., Any]) -> Callable[..., Any]:
             return run()  # torch has the better words for a bad argument.
         if dist.get_rank() not in group.ranks:
             return run()
-        return _issue(group, NEW_GROUP, Request(call), run, False)
+        return _issue(group, Channel(group.name, NEW_GROUP), Request(call), run, False)
 
     return internals.never_compiled(make)
 

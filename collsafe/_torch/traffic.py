@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 import sys
 import threading
 import weakref
@@ -27,7 +25,6 @@ from .records import ProcessRecord, TeamRecord
 
 _ALIKE = ("allreduce_", "allreduce_coalesced_", "sparse_allreduce", "broadcast_")
 """These leave the same values on all ranks of their group."""
-_is_strict = operator.attrgetter("strict")
 purpose_of: Callable[[FrameType | None], Purpose] = lambda frame: NO_PURPOSE  # noqa: E731
 """Replaced by the code that knows the frameworks."""
 
@@ -43,13 +40,13 @@ class Traffic:
     def is_filling(self) -> bool:
         return any(_is_filling(record, threading.get_ident()) for record in self._process.teams)
 
-    def issuing(self, group: Group, backend: str, request: Request) -> OpenOp | None:
+    def issuing(self, group: Group, lane: Channel, request: Request) -> OpenOp | None:
         process, job, call, ident = self._process, self._job, request.call, threading.get_ident()
         if process.world() is not dist.group.WORLD:
             return None  # The default group has been made anew, and the monitor has yet to notice.
         owners, ledgers = [], []
         for record in process.teams:
-            if _owns(record, group, backend, ident):
+            if (ident == record.team.thread.ident and not record.shared) or _owns(record, lane, ident):
                 owners.append(record)
                 ledgers.append(record.ledger)
         if len(owners) < len(process.teams):
@@ -58,21 +55,23 @@ class Traffic:
             if request.peer == NOBODY and not frames.is_native(threading.current_thread()):
                 process.background.note(group, call, frames.site(sys._getframe(1)))
             return None
-        channel = _channel(group, backend, request, job.rank)
+        channel = lane if request.peer == NOBODY else _of_message(group, lane, request, job.rank)
         thread, site = owners[0].team.thread, frames.site(caller := sys._getframe(2))
         if not site and ident != thread.ident:
             site = frames.site(frames.of_thread(thread.ident))  # Autograd's thread works for the line that waits.
-        op = Op(call, site, pending=True, queued=request.queued, in_backward=internals.in_backward())
+        op, addresses, is_strict = Op(call, site), [], job.is_strict
+        op.pending, op.queued, op.in_backward = True, request.queued, internals.backward_id() != -1
         op.purpose = purpose_of(caller)
-        addresses = []
         for tensor in request.written:
-            op.writes_state |= issubclass(type(tensor), torch.nn.Parameter)
+            if issubclass(type(tensor), torch.nn.Parameter):
+                op.writes_state = True
             if tensor.layout is torch.strided:
                 addresses.append(tensor.data_ptr())
         alike_on = group.ranks if call.kind in _ALIKE else ()
-        for block in thread.blocks[:] if request.written or alike_on else ():
-            block.state.wrote(request.written or request.inputs, alike_on)
-        is_strict = job.is_strict or any(map(_is_strict, thread.blocks))
+        for block in thread.blocks[:]:
+            is_strict |= block.strict
+            if block.state.discards and (request.written or alike_on):
+                block.state.wrote(request.written or request.inputs, alike_on)
         if is_strict and not channel.point_to_point and group.ranks and not job.state.aborted:
             for record in self._strict(thread, owners, group)[:1]:
                 record.strictness.check(channel, op)
@@ -114,7 +113,8 @@ class Traffic:
         process, job, op, call, ident = self._process, self._job, open_op.op, open_op.op.call, threading.get_ident()
         with job.lock:
             for record in owners:
-                if job.state.aborted or (record.machine.exit.is_frozen and not _is_filling(record, ident)):
+                now = record.machine.exit
+                if job.state.aborted or (now.level and now.is_frozen and not _is_filling(record, ident)):
                     raise job.stop(record.team.thread, f"stopped before {describe(op)}")
             op.order = process.order
             process.order += 1
@@ -229,9 +229,8 @@ def _is_filling(record: TeamRecord, ident: int) -> bool:
     return record.machine.is_filling and ident == record.team.thread.ident
 
 
-def _owns(record: TeamRecord, group: Group, backend: str, ident: int) -> bool:
+def _owns(record: TeamRecord, lane: Channel, ident: int) -> bool:
     """Depends on the kind of thread and not on timing, so that every rank counts the same operations."""
-    lane = (group.name, backend)
     if ident == record.team.thread.ident:
         record.shared.discard(lane)
         return True
@@ -240,17 +239,14 @@ def _owns(record: TeamRecord, group: Group, backend: str, ident: int) -> bool:
         return lane not in record.shared
     with record.process.job.lock:
         record.shared.add(lane)
-        record.sharers.setdefault(group.name, weakref.WeakSet()).add(threading.current_thread())
+        record.sharers.setdefault(lane.group, weakref.WeakSet()).add(threading.current_thread())
     # On a group with two backends, one of them is there to be used in the background.
-    return group.name == record.sole_backend_group
+    return lane.group == record.sole_backend_group
 
 
-_for_collectives = functools.lru_cache(maxsize=256)(Channel)
-
-
-def _channel(group: Group, backend: str, request: Request, rank: int) -> Channel:
-    if request.peer == NOBODY or not (request.peer == ANY_SOURCE or 0 <= request.peer < len(group.ranks)):
-        return _for_collectives(group.name, backend)
+def _of_message(group: Group, lane: Channel, request: Request, rank: int) -> Channel:
+    if not (request.peer == ANY_SOURCE or 0 <= request.peer < len(group.ranks)):
+        return lane  # torch is about to refuse it.
     peer = ANY_SOURCE if request.peer == ANY_SOURCE else group.ranks[request.peer]
     source, destination = (rank, peer) if request.call.kind == "send" else (peer, rank)
-    return Channel(group.name, backend, source, destination, request.tag)
+    return Channel(group.name, lane.backend, source, destination, request.tag)
