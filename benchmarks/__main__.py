@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 NAMES = ("votes", "mpi", "tap", "steps", "device", "surroundings", "replicas", "faults", "restarts", "leaks")
-NAMES += ("harness", "report", "scale")
+NAMES += ("harness", "report", "profiles", "scale")
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

@@ -1,6 +1,7 @@
 """the protocol on one TCPStore, with hundreds of processes that count as hosts of 8."""
 
 import ctypes
+import functools
 import gc
 import itertools
 import logging
@@ -12,20 +13,23 @@ import socket
 import statistics
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
-
-import torch.distributed as dist
-from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
 import collsafe
 from collsafe import _targets
-from collsafe._backends import c10d
+from collsafe._backends import choice
 from collsafe._protocol import timing
+from collsafe._protocol.ledger import Ledger
 from collsafe._runtime import processes
-from collsafe._step import groups  # noqa: F401  Here, so that the clients are forked with it loaded.
+from collsafe._runtime.job import Job
 from collsafe._store import host_relay, tcpstore
+from collsafe._store.access import StoreAccess
+from collsafe._store.operations import Operations
+from collsafe._store.sockets import SocketSystem
+from collsafe._store.team import StoreTeam
 
-SIZES = [int(each) for each in os.environ.get("SIZES", "64,256,512").split(",")]
+SIZES = [int(each) for each in os.environ.get("SIZES", "64,256,1024").split(",")]
 PER_HOST = 8
 IDLE_SECONDS = 5
 REPEATS = 3
@@ -67,12 +71,10 @@ PHASES: dict[str, tuple[int, Callable[[int, int], object]]] = {
 def make_light(rank: int, counts: ctypes.Array) -> None:
     """A rank with no training backend, whose timers allow for a thousand processes on a few cores."""
     logging.getLogger("collsafe").disabled = True
-    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-    c10d._is_on_its_own = lambda world: False
     processes.machine = lambda: str(rank // PER_HOST)
     socket.gethostname = lambda: f"node{rank // PER_HOST}"
     host_relay.address = lambda prefix: f"\0{prefix}/{rank // PER_HOST}".encode()
-    timing.FIRST_CALL = timing.ANSWER_WAIT = timing.RELAY_WAIT = 60
+    timing.FIRST_CALL = timing.ANSWER_WAIT = timing.RELAY_WAIT = timing.PROBE_WAIT = 60
     timing.TICK = 5
     send, read = tcpstore.TcpConnection._send, tcpstore.TcpConnection._read
 
@@ -88,12 +90,31 @@ def make_light(rank: int, counts: ctypes.Array) -> None:
     tcpstore.TcpConnection._send, tcpstore.TcpConnection._read = counting_send, counting_read
 
 
+def join(rank: int, size: int, port: int) -> None:
+    """As the back end for torch does. A thousand processes that had imported torch would not fit in the memory."""
+    job, ranks = Job(rank, size, SocketSystem()), tuple(range(size))
+    access = StoreAccess(rank, job.system, functools.partial(tcpstore.TcpConnection, ("127.0.0.1", port)), None)
+    team = StoreTeam(job, "world", ranks, access, lambda team: Operations(Ledger(rank, ranks)))
+    job.teams, choice.without_group = (team,), lambda: team
+    team.monitor.start()
+
+
+def serve(listener: socket.socket, pipe: Connection) -> None:
+    """It answers with the CPU time of the store, which is the only other thread here that does any work."""
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)
+    from torch.distributed import TCPStore
+
+    _store = TCPStore(*listener.getsockname(), None, True, wait_for_workers=False, master_listen_fd=listener.fileno())
+    while pipe.recv():
+        pipe.send(time.process_time() - time.thread_time())
+
+
 def client(rank: int, size: int, port: int, counts: ctypes.Array, barrier: multiprocessing.Barrier) -> None:
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
     try:
         make_light(rank, counts)
         barrier.wait(WAIT)
-        dist.init_process_group("fake", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=size)
+        join(rank, size, port)
         barrier.wait(WAIT)
         block()
         for count, action in list(PHASES.values()) * REPEATS:
@@ -109,27 +130,26 @@ def client(rank: int, size: int, port: int, counts: ctypes.Array, barrier: multi
     os._exit(0)
 
 
-def store_seconds() -> float:
-    """The store is the only other thread of this process that does any work."""
-    return time.process_time() - time.thread_time()
-
-
 def measure(size: int) -> dict[str, list[float]]:
     context = multiprocessing.get_context("fork")
     counts, barrier = context.RawArray("q", 2 * size), context.Barrier(size + 1)
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
     port = listener.getsockname()[1]
+    pipe, servers_end = context.Pipe()
     clients = [context.Process(target=client, args=(rank, size, port, counts, barrier)) for rank in range(size)]
+    everyone = [context.Process(target=serve, args=(listener, servers_end)), *clients]
     found: dict[str, list[list[float]]] = {name: [] for name in PHASES}
+
+    def store_seconds() -> float:
+        pipe.send(True)
+        assert pipe.poll(WAIT), "the store's process does not answer"
+        return pipe.recv()
+
     try:
-        # Or each client would copy torch's pages: in its first collection, and by allocating in their gaps.
-        filler = [bytes(length) for length in range(1, 2000, 8) for _ in range(100_000 // (length + 32))]
-        gc.freeze()
-        for each in clients:
+        gc.freeze()  # Or each client's first collection would copy all pages.
+        for each in everyone:
             each.start()
-        server = dist.TCPStore(
-            "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        store_seconds()  # It is up.
         barrier.wait(WAIT)
         barrier.wait(WAIT)
         for name, (count, _) in list(PHASES.items()) * REPEATS:
@@ -141,9 +161,9 @@ def measure(size: int) -> dict[str, list[float]]:
             count *= WHOLE_STEPS if name == "a whole step" else 1
             times = [1000 * (time.perf_counter() - began), 1000 * (store_seconds() - busy)]
             found[name].append([each / count for each in (*times, sum(counts[::2]), max(counts[1::2]) / 1000)])
-        del server, filler
     finally:
-        for each in clients:
+        listener.close()
+        for each in everyone:
             if each.pid:
                 each.kill()
                 each.join()

@@ -18,7 +18,7 @@ from .figures import compare
 STEPS = {"DDP": 400, "FSDP2": 200, "FSDP1": 200, "ZeRO 3": 150, "Trainer": 40}
 
 
-def train(stack: str, guarded: bool, turn: turns.Turn) -> None:
+def train(stack: str, guarded: bool, turn: turns.Turn, steps: int = 0) -> None:
     model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.Tanh()) for _ in range(8)))
     if stack == "DDP":
         model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=2)
@@ -36,7 +36,7 @@ def train(stack: str, guarded: bool, turn: turns.Turn) -> None:
         config = {"train_micro_batch_size_per_gpu": 768, "zero_optimization": {"stage": 3}}
         model = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
     block = functools.partial(collsafe.agreed, model) if guarded else contextlib.nullcontext
-    for _ in range(STEPS[stack]):
+    for _ in range(steps or STEPS[stack]):
         with turn, block():
             loss = model(batch).square().mean()
             if stack == "ZeRO 3":

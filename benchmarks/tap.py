@@ -11,6 +11,15 @@ from collsafe.testing import launch
 from .figures import compare, microseconds
 
 
+class ReadsOnly:
+    """With this observer the tap reads the call's arguments, and records nothing."""
+
+    def issuing(self, *_: object) -> None:
+        return None
+
+    waiting = waited = issuing
+
+
 def measure() -> dict[str, list[float]]:
     group, tensor = dist.new_group(backend="fake"), torch.ones(8)
 
@@ -21,13 +30,15 @@ def measure() -> dict[str, list[float]]:
             dist.barrier()
         return took
 
-    found = {"no tap": [series() for _ in range(41)], "collsafe": [], "passed on": []}
+    found = {"no tap": [series() for _ in range(41)], "collsafe": [], "passed on": [], "arguments read": []}
     for _ in range(40):
         with collsafe.agree_raise():
             found["collsafe"].append(series())
         observer, tap.observer = tap.observer, None
         observer.process.open_ops.finish_all(lambda _: True)  # The fake backend never shows its works as finished.
         found["passed on"].append(series())
+        tap.observer = ReadsOnly()
+        found["arguments read"].append(series())
         tap.observer = observer
     return found
 

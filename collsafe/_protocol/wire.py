@@ -96,6 +96,12 @@ def decode(data: bytes, kind: type[_T]) -> _T:
     return message
 
 
+def prepare(*kinds: Any) -> None:
+    """Reading their annotations takes milliseconds, which the first failure should not have to spend."""
+    for kind in kinds:
+        _reader(kind)
+
+
 @functools.cache
 def _reader(kind: Any) -> _Reader:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)

@@ -96,6 +96,10 @@ def _digest(state: Any) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
+def _is_same(state: Any, other: Any) -> bool:
+    return bool(state.equal(other) if hasattr(state, "equal") else state is other or _digest(state) == _digest(other))
+
+
 @dataclass
 class Failures:
     """Of one loop."""
@@ -123,8 +127,7 @@ class GeneratorsPart(Part):
         return [_digest(state) for _, state in self._saved]
 
     def _has_drawn(self) -> bool:
-        states = ((each.get(), saved) for each, saved in self._saved)
-        return any(now is not saved and _digest(now) != _digest(saved) for now, saved in states)
+        return not all(_is_same(each.get(), saved) for each, saved in self._saved)
 
     def end(self, passed: bool) -> None:
         failures = self._failures

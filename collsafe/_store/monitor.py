@@ -201,6 +201,7 @@ class StoreMonitor(Monitor):
         _trace.emit(_trace.Joined(team.ranks, keys.prefix))
         self.keys = keys  # Last, since the thread takes it as the sign that it can vote.
         team.thread.waker.wake()
+        wire.prepare(Event, *rounds.REPORT_TYPES.values())
 
     def _serve(self) -> None:
         if self._stopped_at is not None:

@@ -1,0 +1,111 @@
+"""where collsafe's time goes on 2 ranks: in a step and in an empty block, in microseconds, and in a recovery."""
+
+import collections
+import functools
+import logging
+import pkgutil
+import statistics
+import time
+
+import torch
+from torch import nn
+
+import collsafe
+from collsafe import _trace
+from collsafe._protocol.machine import Transition
+from collsafe.testing import launch
+
+from . import steps
+
+PARTS = {
+    "entering the block": ["blocks:agreed.__init__", "blocks:agreed.__enter__"],
+    "the vote before the update": ["_step.updates:_begin"],
+    "leaving the block, with its vote": ["blocks:agreed.__exit__"],
+    "reading the collectives' arguments": ["_torch.calls:Layout.read"],
+    "recording them": [f"_torch.traffic:Traffic.{each}" for each in ("issuing", "issued", "waiting", "waited")],
+    "the monitor's looks": ["_store.monitor:StoreMonitor._watch"],
+}
+STAGES = {
+    "ALARMED": "raising, printing the error and the alarm",
+    "RELEASED": "the freeze and the plan",
+    "DRAFTED": "stand-ins and reports",
+    "FAILED": "putting the step back and comparing replicas",
+    "trained": "the next step",
+}
+
+
+class Stopwatch:
+    """Adds up the time of each part, for each step."""
+
+    def __init__(self) -> None:
+        self.steps = [collections.Counter()]
+        for part, names in PARTS.items():
+            for owner, _, name in (each.replace(":", ".").rpartition(".") for each in names):
+                found = pkgutil.resolve_name(f"collsafe.{owner}")
+                setattr(found, name, self._timed(part, getattr(found, name)))
+
+    def _timed(self, part: str, plain: object) -> object:
+        def timed(*args: object, **kwargs: object) -> object:
+            began = time.perf_counter()
+            try:
+                return plain(*args, **kwargs)
+            finally:
+                self.steps[-1][part] += 1e6 * (time.perf_counter() - began)
+
+        return timed
+
+    def __enter__(self) -> None:
+        self.steps.append(collections.Counter())
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+def in_steps(stack: str) -> dict[str, float]:
+    stopwatch = Stopwatch()
+    if stack in steps.STEPS:
+        steps.train(stack, True, stopwatch, 60)
+    else:
+        for _ in range(5000):
+            with stopwatch, collsafe.agreed():
+                pass
+    return {part: statistics.median(each[part] for each in stopwatch.steps[5:]) for part in PARTS}
+
+
+def in_a_recovery() -> dict[str, float]:
+    """The job is that of ``restarts``."""
+    logging.getLogger("collsafe").disabled = True
+    layers = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 1))
+    model, times = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.01), {}
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def note(event: object) -> None:
+        if isinstance(event, Transition):
+            times.setdefault(event.after.name, time.perf_counter())
+
+    def fail(gradient: torch.Tensor) -> None:
+        if (torch.distributed.get_rank(), step) == (1, 5):
+            times["raised"] = time.perf_counter()
+            raise torch.OutOfMemoryError("out of memory")
+
+    _trace.listeners.append(note)
+    layers[0].bias.register_hook(fail)
+    for step in range(7):  # noqa: B007
+        with collsafe.agreed(model, skip=torch.OutOfMemoryError):
+            model(torch.ones(8, 64)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return times | {"trained": time.perf_counter()}
+
+
+def main() -> None:
+    for stack in ("DDP", "FSDP2", "an empty block"):
+        found = launch(functools.partial(in_steps, stack), timeout=120).values()
+        print(f"  {stack}")
+        for part in PARTS:  # The smaller figure, since a vote's time includes waiting for the peer.
+            print(f"    {part}: {min(each[part] for each in found):.0f}")
+    print("  a recovery, milliseconds")
+    runs, before = [launch(in_a_recovery).values()[1] for _ in range(15)], "raised"
+    for stage, title in STAGES.items():
+        print(f"    {title}: {1000 * statistics.median(each[stage] - each[before] for each in runs):.1f}")
+        before = stage
