@@ -25,7 +25,7 @@ def command_of(arguments: argparse.Namespace) -> list[str]:
         arguments.parser.error(f"name the script: {arguments.parser.prog} train.py")
     if not os.path.isfile(command[0]):
         arguments.parser.error(f"there is no file {command[0]!r}. Give the path of a Python script, without 'python'.")
-    return command
+    return [command[0], *arguments.for_script, *command[1:]]
 
 
 def duration(text: str) -> float | None:

@@ -1,8 +1,10 @@
 """``collsafe run`` finds what a block finds."""
 
+import base64
+
 import pytest
 
-from .support import noise, run_bare, torchrun, write_script
+from .support import free_port, noise, run, run_bare, torchrun, write_script
 
 SCRIPT = """
     import sys, time, torch, torch.distributed as dist
@@ -59,6 +61,35 @@ def test_when_gloo_aborts_a_rank_the_survivor_shows_the_calls_and_suggests_stric
 def test_legal_differences_stay_legal(flags, tmp_path):
     for result in run_bare(*command(tmp_path, "legal", *flags)):
         assert (result.returncode, noise(result.stdout), noise(result.stderr)) == (0, ["finished"], [])
+
+
+TWO_RANKS = base64.urlsafe_b64encode(b'{"localhost": [0, 1]}').decode()
+
+
+@pytest.mark.parametrize(
+    ("launcher", "options", "added"),
+    [
+        # What the deepspeed command starts on each host. That command itself wants GPUs.
+        ("deepspeed.launcher.launch", f"--world_info={TWO_RANKS} --master_port={{}} --module", ["--local_rank={}"]),
+        ("torch.distributed.launch", "--nproc-per-node=2 --master-port={} -m", ["--local-rank={}"]),
+        ("accelerate.commands.launch", "--multi_gpu --num_processes=2 --main_process_port={} -m", []),
+    ],
+    ids=["deepspeed", "launch", "accelerate"],
+)
+def test_under_other_launchers_the_script_gets_its_arguments_and_is_watched(launcher, options, added, tmp_path):
+    pytest.importorskip(launcher.partition(".")[0])
+    script = """
+    import pathlib, sys, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    pathlib.Path(f"{dist.get_rank()} of {dist.get_world_size()}").write_text(" ".join(sys.argv[1:]))
+    dist.barrier()
+    dist.barrier() if dist.get_rank() else dist.all_reduce(torch.ones(1))
+    """
+    ours = "collsafe", "run", "--strict", write_script(tmp_path, script), "--lr", "1"
+    result = run("-m", launcher, *options.format(free_port()).split(), *ours, cwd=tmp_path)
+    assert result.returncode and "DivergenceError: rank " in result.stderr, result.stderr
+    for rank in range(2):
+        assert (tmp_path / f"{rank} of 2").read_text().split() == [*(each.format(rank) for each in added), "--lr", "1"]
 
 
 def test_sigterm_still_ends_a_healthy_rank_inside_a_collective_and_a_forked_child(tmp_path):
