@@ -5,6 +5,7 @@ import functools
 import os
 import statistics
 import tempfile
+import warnings
 
 import torch
 from torch import nn
@@ -13,9 +14,11 @@ from torch.distributed import fsdp
 import collsafe
 
 from . import turns
-from .figures import compare
+from .figures import compare, paired
 
-STEPS = {"DDP": 400, "FSDP2": 200, "FSDP1": 200, "ZeRO 3": 150, "Trainer": 40}
+STEPS = {"DDP": 120, "FSDP2": 180, "FSDP1": 180, "ZeRO 3": 150, "Trainer": 16}
+PAIRS = 3
+"""Two processes that run the same code can differ by a percent for as long as they live."""
 
 
 def train(stack: str, guarded: bool, turn: turns.Turn, steps: int = 0) -> None:
@@ -32,6 +35,7 @@ def train(stack: str, guarded: bool, turn: turns.Turn, steps: int = 0) -> None:
     if stack == "ZeRO 3":
         import deepspeed
 
+        warnings.simplefilter("ignore", FutureWarning)  # Of the names of its collectives, in every step.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         config = {"train_micro_batch_size_per_gpu": 768, "zero_optimization": {"stage": 3}}
         model = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
@@ -73,6 +77,8 @@ def train_distilgpt2(guarded: bool, turn: turns.Turn) -> None:
 def main() -> None:
     for stack in os.environ.get("STACKS", ",".join(STEPS)).split(","):
         job = train_distilgpt2 if stack == "Trainer" else functools.partial(train, stack)
-        plain, guarded = turns.measure(job, STEPS[stack])
+        pairs = [turns.measure(job, STEPS[stack]) for _ in range(PAIRS)]
+        plain, guarded = ([each for pair in pairs for each in pair[side]] for side in (0, 1))
         compare(stack, guarded, {"unguarded": plain})
+        print("    each pair of jobs:", ", ".join(paired(own, rival) for rival, own in pairs))
         print(f"    added: {statistics.median(one - other for one, other in zip(guarded, plain, strict=True)):.1f}")
