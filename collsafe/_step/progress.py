@@ -18,7 +18,6 @@ from .. import _pieces
 from .._runtime import journal, patches
 from .._runtime.interrupt import calls_users_code
 from .._runtime.patches import Patch
-from .._torch import devices
 from .._torch.internals import never_compiled
 from . import framework, gradients, rest, updates, wrappers
 from .loop import Loop
@@ -64,7 +63,7 @@ def open_step(state: StepState, loop: Loop | None) -> None:
     install()
     _before_pass()
     # A loader's worker has a copy of every model, and trains none.
-    if loop is not None and torch.utils.data.get_worker_info() is None and not devices.is_lost_by_fork():
+    if loop is not None and torch.utils.data.get_worker_info() is None:
         state.surroundings = Surroundings(
             state.parts, loop, state.team.ranks, state.ignore, _surroundings(), state.saves
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._torch import devices
 from . import inventory
 
 
@@ -25,7 +26,7 @@ class SavedSchedules:
         for reference, saved in self._groups:
             if (optimizer := reference()) is not None and id(optimizer) not in left_alone:
                 for group, settings in zip(optimizer.param_groups, saved, strict=False):
-                    if isinstance(rate := group.get("lr"), torch.Tensor):
+                    if _is_copied(rate := group.get("lr")):
                         settings = settings | {"lr": rate.fill_(settings["lr"])}  # A compiled step reads it there.
                     group.update(settings)
         for reference, attributes in self._schedulers:
@@ -33,9 +34,13 @@ class SavedSchedules:
                 vars(scheduler).update(attributes)
 
 
+def _is_copied(rate: object) -> bool:
+    return isinstance(rate, torch.Tensor) and not devices.is_out_of_reach(rate)
+
+
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
     settings = _without(group, "params")
-    if isinstance(settings.get("lr"), torch.Tensor):
+    if _is_copied(settings.get("lr")):
         settings["lr"] = settings["lr"].clone()
     return settings
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._protocol.messages import Fact
 from .._protocol.verdict import UPDATED
-from .._torch import survey
+from .._torch import devices, survey
 from . import framework, gradients, ignored, inventory, replicas, rest, wrappers
 from .buffers import SavedBuffers
 from .loop import Loop
@@ -53,6 +53,8 @@ class Surroundings(Part):
             loop.begin_epoch(epoch, inventory.outside(roots))
         # Weak, so that a model which the block lets go of is freed.
         self._modules = inventory.modules.references()
+        if devices.is_lost_by_fork():
+            self._modules = list(filter(_is_within_reach, self._modules))
         everything, loose = inventory.alive(self._modules), inventory.loose()
         self._marks = Marks(inventory.tensors_in(everything) + loose)
         self._gradients = gradients.Gradients(_weights_in(loop.others) if loop.others else loose, loop.window)
@@ -266,6 +268,10 @@ _MOVE_IT = (
     "That cannot be put back. Make the change after the optimizer's step or after the block, "
     "or pass the tensor in ignore= if it may stay"
 )
+
+
+def _is_within_reach(reference: Any) -> bool:
+    return not any(map(devices.is_out_of_reach, inventory.tensors_in(inventory.alive([reference]), "_buffers")))
 
 
 def _weights_in(references: Sequence[Any]) -> list[torch.Tensor]:

@@ -14,13 +14,17 @@ import time
 from .._protocol import compare, timing, wire
 from .._protocol.ledger import Ledger
 from .._protocol.messages import Alarm, Intent, Verdict
-from .._protocol.ops import Channel, Op
+from .._protocol.ops import Channel, Op, signature
 from .._runtime import frames
 from .._runtime.system import Waker
 from .._runtime.team import Agreement
 from .access import StoreAccess
 from .client import Store, StoreLost
 from .monitor import StoreMonitor
+
+
+def _refusal(key: str, op: Op) -> str:
+    return f"{key}/refused/{signature(op.call)}"
 
 
 class Strictness:
@@ -31,6 +35,7 @@ class Strictness:
         """Over the connection, since autograd's threads issue collectives too. Never taken under the job's lock."""
         self._connection: tuple[Store, Waker] | None = None
         self._claimed: list[tuple[Channel, int, str]] = []
+        self._refusals: list[tuple[Channel, int, str]] = []
 
     def check(self, channel: Channel, op: Op) -> None:
         team, job, keys = self._team, self._team.job, self._monitor.keys
@@ -47,8 +52,9 @@ class Strictness:
                     if first.rank == own.rank:
                         self._claimed.append((channel, position, key))
                         return
-                if not compare.is_mismatch(first.op, op):
-                    return
+                    # A peer may have had this very operation refused, and have gone on to its next.
+                    if not compare.is_mismatch(first.op, op) or self._store().has(_refusal(key, op)):
+                        return
                 if time.monotonic() > deadline:
                     break
                 time.sleep(timing.POLL)
@@ -66,12 +72,16 @@ class Strictness:
         self._monitor.end_job(verdict)  # Under ``collsafe run`` there is no block to fail.
         raise job.stop(team.thread)
 
-    def withdraw(self, channel: Channel) -> None:
-        """The operation that was checked last on ``channel`` was not issued after all."""
+    def withdraw(self, channel: Channel, refused: Op | None) -> None:
+        """The operation that was checked last on ``channel`` was not issued. It is given if torch has refused it."""
         position = self._ledger.next_position(channel)
         with self._lock, contextlib.suppress(StoreLost):
             if self._claimed and self._claimed[-1][:2] == (channel, position):
-                self._store().delete([self._claimed.pop()[2]])
+                key = self._claimed.pop()[2]
+                if refused is not None:
+                    self._refusals.append((channel, position, _refusal(key, refused)))
+                    self._store().set(_refusal(key, refused), b"1")  # First, so that it is there with the next claim.
+                self._store().delete([key])
 
     def _store(self) -> Store:
         if self._connection is None:
@@ -86,15 +96,17 @@ class Strictness:
 
     @property
     def has_keys(self) -> bool:
-        return bool(self._claimed)
+        return bool(self._claimed or self._refusals)
 
     def _take_keys(self, everything: bool) -> list[str]:
         """The keys that no rank will look at again, for the caller to delete."""
-        done = [each for each in self._claimed if everything or self._ledger.is_behind_all(*each[:2])]
+        keys = self._claimed + self._refusals
+        done = [each for each in keys if everything or self._ledger.is_behind_all(*each[:2])]
         if done:
             with self._lock:
                 gone = set(done)
                 self._claimed = [each for each in self._claimed if each not in gone]
+                self._refusals = [each for each in self._refusals if each not in gone]
         return [key for _, _, key in done]
 
     def close(self) -> None:

@@ -44,6 +44,11 @@ def is_lost_by_fork() -> bool:
     return kind is not None and bool(getattr(module_of(kind), "_is_in_bad_fork", bool)())
 
 
+def is_out_of_reach(tensor: torch.Tensor) -> bool:
+    """Then a step cannot change it either."""
+    return not (tensor.is_cpu or tensor.is_meta) and is_lost_by_fork()
+
+
 def default_generators() -> Sequence[torch.Generator]:
     """Those that may be read now. There are none until the program uses a device."""
     if (kind := torch.accelerator.current_accelerator()) is None:

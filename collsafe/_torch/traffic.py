@@ -80,7 +80,7 @@ class Traffic:
         try:
             self._admit(open_op, owners)
         except BaseException:
-            self._withdraw(open_op)
+            self._withdraw(open_op, None)
             raise
         return open_op
 
@@ -104,10 +104,10 @@ class Traffic:
         begun = devices.current_stream(device).record_event()
         return Queued(*fields, device=device, begun=begun, timeout=timeout, batch=request.batch, seen=request.by_python)
 
-    def _withdraw(self, open_op: OpenOp) -> None:
+    def _withdraw(self, open_op: OpenOp, refused: Op | None) -> None:
         for record in self._process.teams:
             if record.strictness.has_keys and record.ledger in open_op.ledgers:
-                record.strictness.withdraw(open_op.channel)
+                record.strictness.withdraw(open_op.channel, refused)
 
     def _admit(self, open_op: OpenOp, owners: list[TeamRecord]) -> None:
         process, job, op, call, ident = self._process, self._job, open_op.op, open_op.op.call, threading.get_ident()
@@ -136,7 +136,7 @@ class Traffic:
             if not link_error(error):
                 for ledger in open_op.ledgers:
                     ledger.retract(open_op.channel, open_op.op)
-        self._withdraw(open_op)
+        self._withdraw(open_op, open_op.op)
         self.waited(open_op, error)
 
     def issued(self, open_op: OpenOp, work: dist.Work | None) -> None:

@@ -130,4 +130,5 @@ def _judge(outcomes: Outcomes) -> str:
 
 
 def _knows_the_cause(outcome: Outcome) -> bool:
-    return outcome.status == "raised" and not link_error(outcome.error)
+    has_lost_store = type(outcome.error).__name__ == "DistNetworkError"
+    return outcome.status == "raised" and not (has_lost_store or link_error(outcome.error))

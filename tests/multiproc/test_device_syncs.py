@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import collsafe
 
@@ -39,9 +41,29 @@ def test_agreed_and_attempts_never_wait_and_rescue_does_once():
     assert launch_on("sim", body, 2).values() == [[0, 2]] * 2
 
 
+def test_after_a_fork_the_device_is_left_alone_and_the_rest_is_put_back():
+    """So it is in any child of a process that has asked ``torch.cuda.is_available()``."""
+
+    class OutOfReach(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            assert all(each.is_cpu for each in tree_leaves(args) if torch.is_tensor(each)), operator
+            return operator(*args, **kwargs or {})
+
+    def body():
+        inherited, own = torch.nn.BatchNorm1d(4).to("sim"), torch.nn.BatchNorm1d(4)
+        optimizer = torch.optim.SGD(inherited.parameters(), torch.tensor(0.1, device="sim"))
+        torch.get_device_module("sim")._is_in_bad_fork = lambda: True
+        with OutOfReach(), collsafe.agreed(own, skip=KeyError) as step:
+            own(torch.rand(3, 4))
+            raise KeyError
+        return step.skipped, own.num_batches_tracked.item(), len(optimizer.param_groups), dist.get_world_size()
+
+    assert launch_on("sim", body, 1).values() == [(True, 0, 1, 1)]
+
+
 def fit(spoiled=None, **options):
     """Lightning's loop on the simulated device, with windows of 3 batches. Returns the waits, and the updates."""
-    lightning = pytest.importorskip("lightning")
+    import lightning
 
     class Model(lightning.LightningModule):
         def __init__(self):
@@ -69,6 +91,8 @@ def fit(spoiled=None, **options):
 
 
 def test_guard_waits_once_for_each_update():
+    pytest.importorskip("lightning")
+
     def body():
         assert fit(nonfinite="raise")[0] == fit()[0] + 1 == fit(nonfinite="ignore")[0] + 1
         for spoiled, text in (("loss", "the loss (float32) has 1 NaN"), ("gradient", "the gradient of body")):

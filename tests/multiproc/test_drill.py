@@ -58,6 +58,23 @@ def test_stuck_and_dead_ranks_leave_no_peer_hanging(drill):
     assert (status, "6 all raised." in out) == (0, True), out
 
 
+def test_a_peer_that_loses_the_store_has_crashed(drill, tmp_path):
+    script = """
+    import torch.distributed as dist, collsafe.testing
+    dist.init_process_group("gloo")
+    dist.barrier()
+    store = dist.distributed_c10d._get_default_store()
+    if dist.get_rank() == 0:
+        store.wait(["waiting"])
+        store.set("loaded", collsafe.testing.site("load", "yes"))
+    store.set("waiting", "yes")
+    store.wait(["loaded"])
+    dist.barrier()
+    """
+    _, out, _ = drill("--inject=kill@load:rank=0", write_script(tmp_path, script))
+    assert "DistNetworkError" in out and "site:load crashed" in " ".join(out.split()), out
+
+
 def test_a_script_that_goes_on_and_one_that_crashes(drill, tmp_path):
     script = """
     import contextlib, sys, torch.distributed as dist, collsafe.testing

@@ -366,10 +366,16 @@ def test_a_roll_call_after_work_that_crossed_the_start_of_the_first_block(rank):
 
 
 @pytest.mark.ranks(2)
-def test_strict_mode_forgets_an_operation_that_torch_refused():
+@pytest.mark.parametrize("is_late", [False, True], ids=["together", "after the peer has gone on"])
+def test_strict_mode_forgets_an_operation_that_torch_refused(is_late, rank):
     with collsafe.agree_raise(strict=True):
+        if is_late and rank:
+            await_peer("gone on")
         with pytest.raises((RuntimeError, ValueError)):
             dist.all_gather([torch.ones(2)] * 5, torch.ones(2))
+        work = dist.all_reduce(torch.ones(3), async_op=True)
+        signal_peers("gone on")
+        work.wait()
         check_groups()
 
 

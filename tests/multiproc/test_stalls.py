@@ -212,7 +212,7 @@ def test_a_malformed_record(where, junk, rank):
     trace = Trace()
     with collsafe.agree_raise():
         pass
-    dist.barrier()
+    await_peer("passed") if rank else signal_peers("passed")
     key, raw = trace.of(Joined)[0].prefix + ("/log/0" if where == "log" else "/1/votes"), store()
     while hasattr(raw, "underlying_store"):
         raw = raw.underlying_store

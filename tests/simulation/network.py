@@ -83,7 +83,14 @@ class Relay(HostRelay):
         self.follows = self._host[0] is not self
 
     def open(self):
-        self._followers = 0 if self.follows else len(self._host) - 1
+        self.leads = not self.follows and len(self._host) > 1
+        self._peers = dict.fromkeys(map(id, self._host[:1] if self.follows else self._host[1:]))
+
+    def drain(self):
+        pass
+
+    def close(self):
+        pass
 
     def send(self, message):
         for peer in self._host[:1] if self.follows else self._host[1:]:
