@@ -68,6 +68,13 @@ def test_a_signal_that_races_the_last_vote_splits_nothing(case, seed):
     World(*case, seed, signals=0.05).run()
 
 
+def test_nor_does_one_that_comes_while_the_sums_are_fetched():
+    worlds = [World(3, [("block", "sums", [("sync", (0, 1, 2), 1)])], seed, signals=0.05) for seed in range(60)]
+    outcomes = [world.run()["sums"] for world in worlds]
+    late = [each for each, world in zip(outcomes, worlds, strict=True) if any(rank.signalled for rank in world.ranks)]
+    assert "passed" in late and "ended" not in outcomes
+
+
 def late_by(seconds):
     return [("block", "first", []), ("block", "slow", [("sleep", 1, seconds), ("sync", (0, 1), 1)]), ("block", "", [])]
 

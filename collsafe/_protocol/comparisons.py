@@ -21,8 +21,10 @@ class Comparisons:
         self._result: tuple[int, Compared] | None = None
         """With the exit that its counts belong to."""
 
-    def heard_call(self, call: RollCall, index: int, moves: int) -> None:
-        self._answered = index, moves
+    def heard_call(self, call: RollCall, index: int, moves: int, is_leaving: bool) -> None:
+        """To leave is a move too. Only a call by a rank that is leaving covers it: to any other, a peer may have
+        answered before it issued what this rank's last operation has met."""
+        self._answered = index, moves - (is_leaving and not call.is_last)
         if call.caller == self._machine.rank:
             self._is_deep, self._has_doubts = call.is_deep, False
 
@@ -40,7 +42,7 @@ class Comparisons:
     def due(self, moves: int, is_time: bool, is_leaving: bool) -> RollCall | None:
         """Ranks that leave together share one call, since each finds that its answer to that one covers all."""
         is_due = moves != self.confirmed if is_time else is_leaving and moves != self._answered[1]
-        return RollCall(self._machine.rank, self._has_doubts) if is_due or self._has_doubts else None
+        return RollCall(self._machine.rank, self._has_doubts, is_leaving) if is_due or self._has_doubts else None
 
     def conclude(self, roll: diagnosis.Roll, index: int) -> None:
         """A second look goes further back, and shows that it was no operation which torch was about to refuse."""

@@ -332,6 +332,8 @@ class RollCall:
     caller: int
     is_deep: bool = False
     """It asks for whole ledgers."""
+    is_last: bool = False
+    """Its caller is about to leave."""
 
 
 @dataclass(frozen=True)

@@ -225,7 +225,8 @@ class StoreMonitor(Monitor):
             if body.caller == team.rank:
                 self._call = rollcall.Call(self._store, Tree(self._log.keys["answer"], team.ranks), index, now)
             if self.comparisons is not None:
-                self.comparisons.heard_call(body, index, team.thread.moves)  # First, so that the answer covers them.
+                # First, so that the answer covers those moves.
+                self.comparisons.heard_call(body, index, team.thread.moves, self.is_leaving)
             self._operations.poll()
             rollcall.give_answer(self._store, self._log.keys, team.ranks, self._answer(index, body.is_deep))
         elif isinstance(body, Compared):

@@ -144,8 +144,17 @@ class StoreTeam(Agreement):
         if not now.level and block.is_rare:
             block.sums = Sums(now.passed.rare if now.passed else ())
         elif not now.level and block.sums is not None:
-            self._voter.finish_sums(block, passed=True)
+            self._finish_sums(block, passed=True)
         return not now.level
+
+    def _finish_sums(self, block: Block, passed: bool) -> None:
+        try:
+            self._voter.finish_sums(block, passed)
+        except (JobEnded, Unwind):
+            raise
+        except BaseException as error:  # From a signal handler. The peers may have left with the outcome by now.
+            self.thread.late_interrupt = error
+            self._voter.finish_sums(block, passed)
 
     def _object(self, block: Block, error: BaseException) -> None:
         """A signal came while this rank waited at the exit. It fails the block, unless the last vote was faster."""
@@ -203,7 +212,7 @@ class StoreTeam(Agreement):
     def _recover(self, block: Block) -> Verdict:
         verdict = super()._recover(block)
         if block.sums is not None and not block.is_rare:
-            self._voter.finish_sums(block, passed=False)
+            self._finish_sums(block, passed=False)
         return verdict
 
     def _catch_up(self, block: Block) -> FailureReport:
@@ -287,6 +296,7 @@ class StoreTeam(Agreement):
     def compare_before_leaving(self) -> None:
         """Returns once this rank's operations have been compared with what the peers have issued so far."""
         self.monitor.is_leaving = True
+        self.thread.moves += 1  # Second, so that a monitor which sees this move knows what it is.
         self.wake()
         self._pause(lambda: self.monitor.is_comparing, timing.COMPARISON_WAIT)
         self.monitor.is_leaving = False

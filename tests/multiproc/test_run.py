@@ -11,7 +11,8 @@ SCRIPT = """
     dist.init_process_group("gloo")
     rank, mode = dist.get_rank(), sys.argv[1]
     dist.barrier()
-    if mode in ("at_exit", "goes_on"):
+    if mode in ("at_exit", "goes_on", "late"):
+        time.sleep(1.5 * rank * (mode == "late"))  # So a roll call finds that only rank 0 has issued it.
         dist.broadcast(torch.ones(4 + 4 * rank), 0)
     while mode == "goes_on":
         dist.barrier()
@@ -35,7 +36,7 @@ def command(directory, mode, *flags):
     return "-m", "collsafe", "run", *flags, write_script(directory, SCRIPT), mode
 
 
-@pytest.mark.parametrize("mode", ["at_exit", "goes_on"])
+@pytest.mark.parametrize("mode", ["at_exit", "goes_on", "late"])
 def test_a_mismatch_that_does_not_hang_fails_the_job(mode, tmp_path):
     for result in run_bare(*command(tmp_path, mode)):
         assert result.returncode == 1
@@ -48,7 +49,7 @@ def test_strict_mode_gives_both_calls(flags, variables, tmp_path):
     for result in run_bare(*command(tmp_path, "ragged", *flags), **variables):
         assert result.returncode == 1 and "pair closure" not in result.stderr, result.stderr
         headline = next(line for line in result.stderr.splitlines() if "errors.DivergenceError" in line)
-        assert "all_reduce(float32[4]) at train.py:12" in headline and "all_reduce(float32[404])" in headline
+        assert "all_reduce(float32[4]) at train.py:13" in headline and "all_reduce(float32[404])" in headline
 
 
 def test_when_gloo_aborts_a_rank_the_survivor_shows_the_calls_and_suggests_strict_mode(tmp_path):

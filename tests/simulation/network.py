@@ -57,7 +57,11 @@ class Connection:
         return self._request(key, lambda: key in self._data)
 
     def get(self, keys):
-        return self._request(keys[0], lambda: [self._data[key] for key in keys])
+        def apply():
+            assert all(key in self._data for key in keys), "a key was read that is not set"
+            return [self._data[key] for key in keys]
+
+        return self._request(keys[0], apply)
 
     def _delete(self, keys):
         return [self._data.pop(key, None) is not None for key in keys]
