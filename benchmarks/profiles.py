@@ -26,7 +26,7 @@ PARTS = {
     "the monitor's looks": ["_store.monitor:StoreMonitor._watch"],
 }
 STAGES = {
-    "ALARMED": "raising, printing the error and the alarm",
+    "ALARMED": "raising, formatting the traceback and the alarm",
     "RELEASED": "the freeze and the plan",
     "DRAFTED": "stand-ins and reports",
     "FAILED": "putting the step back and comparing replicas",
@@ -73,7 +73,7 @@ def in_steps(stack: str) -> dict[str, float]:
 
 
 def in_a_recovery() -> dict[str, float]:
-    """The job is that of ``restarts``."""
+    """The model is that of ``restarts``. Nothing is logged."""
     logging.getLogger("collsafe").disabled = True
     layers = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 1))
     model, times = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.01), {}

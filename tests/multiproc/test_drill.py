@@ -62,6 +62,7 @@ def test_a_peer_that_loses_the_store_has_crashed(drill, tmp_path):
     script = """
     import torch.distributed as dist, collsafe.testing
     dist.init_process_group("gloo")
+    assert dist.get_world_size() == 2
     dist.barrier()
     store = dist.distributed_c10d._get_default_store()
     if dist.get_rank() == 0:
@@ -72,6 +73,7 @@ def test_a_peer_that_loses_the_store_has_crashed(drill, tmp_path):
     dist.barrier()
     """
     _, out, _ = drill("--inject=kill@load:rank=0", write_script(tmp_path, script))
+    assert "rank 0 killed by SIGKILL" in out, out
     assert "DistNetworkError" in out and "site:load crashed" in " ".join(out.split()), out
 
 

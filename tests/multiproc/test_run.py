@@ -9,7 +9,7 @@ from .support import free_port, noise, run, run_bare, torchrun, write_script
 SCRIPT = """
     import sys, time, torch, torch.distributed as dist
     dist.init_process_group("gloo")
-    rank, mode = dist.get_rank(), sys.argv[1]
+    rank, mode = dist.get_rank(), sys.argv[1]; assert dist.get_world_size() == 2
     dist.barrier()
     if mode in ("at_exit", "goes_on", "late"):
         time.sleep(1.5 * rank * (mode == "late"))  # So a roll call finds that only rank 0 has issued it.
