@@ -17,13 +17,13 @@ from .test_stalls import read_forever
 
 
 def test_beats_keep_it_quiet():
-    threads, stalls = threading.active_count(), []
+    threads, stalls = set(threading.enumerate()), []
     with Watchdog(1, on_stall=stalls.append) as dog:
         for _ in range(30):
             time.sleep(0.05)
             dog.beat()
     assert not stalls
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads  # The monitor of an earlier test's block may end meanwhile.
 
 
 def test_it_raises_with_the_stack():
