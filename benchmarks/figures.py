@@ -1,5 +1,7 @@
 """What the benchmarks share: timing, printing figures, and a port."""
 
+import contextlib
+import random
 import socket
 import statistics
 import time
@@ -38,5 +40,8 @@ def paired(own: Sequence[float], rival: Sequence[float]) -> str:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below those that the system hands out, so that no connection takes it before its server has started."""
+    for port in random.SystemRandom().sample(range(10_000, 32_000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no free port")

@@ -7,15 +7,12 @@ import pkgutil
 import statistics
 import time
 
-import torch
-from torch import nn
-
 import collsafe
 from collsafe import _trace
 from collsafe._protocol.machine import Transition
 from collsafe.testing import launch
 
-from . import steps
+from . import restarted_job, steps
 
 PARTS = {
     "entering the block": ["blocks:agreed.__init__", "blocks:agreed.__enter__"],
@@ -23,6 +20,7 @@ PARTS = {
     "leaving the block, with its vote": ["blocks:agreed.__exit__"],
     "reading the collectives' arguments": ["_torch.calls:Layout.read"],
     "recording them": [f"_torch.traffic:Traffic.{each}" for each in ("issuing", "issued", "waiting", "waited")],
+    "following forward and backward": ["_step.progress:_running", "_step.progress:_before_backward"],
     "the monitor's looks": ["_store.monitor:StoreMonitor._watch"],
 }
 STAGES = {
@@ -73,33 +71,23 @@ def in_steps(stack: str) -> dict[str, float]:
 
 
 def in_a_recovery() -> dict[str, float]:
-    """The model is that of ``restarts``. Nothing is logged."""
+    """The job is that of ``restarts``. Nothing is logged."""
     logging.getLogger("collsafe").disabled = True
-    layers = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 1))
-    model, times = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.01), {}
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    times = {}
 
     def note(event: object) -> None:
         if isinstance(event, Transition):
             times.setdefault(event.after.name, time.perf_counter())
 
-    def fail(gradient: torch.Tensor) -> None:
-        if (torch.distributed.get_rank(), step) == (1, 5):
-            times["raised"] = time.perf_counter()
-            raise torch.OutOfMemoryError("out of memory")
-
     _trace.listeners.append(note)
-    layers[0].bias.register_hook(fail)
-    for step in range(7):  # noqa: B007
-        with collsafe.agreed(model, skip=torch.OutOfMemoryError):
-            model(torch.ones(8, 64)).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
+    restarted_job.train(
+        restarted_job.skipping, restarted_job.BAD_STEP + 2, lambda: times.update(raised=time.perf_counter())
+    )
     return times | {"trained": time.perf_counter()}
 
 
 def main() -> None:
-    for stack in ("DDP", "FSDP2", "an empty block"):
+    for stack in ("DDP", "FSDP2", "FSDP1", "ZeRO 3", "an empty block"):
         found = launch(functools.partial(in_steps, stack), timeout=120).values()
         print(f"  {stack}")
         for part in PARTS:  # The smaller figure, since a vote's time includes waiting for the peer.

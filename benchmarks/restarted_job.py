@@ -4,54 +4,46 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-way, folder = sys.argv[1], Path(sys.argv[2])
-rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+BAD_STEP = 5
 
 
-def fail(gradient: torch.Tensor) -> None:
-    (folder / "failed").write_text(str(time.monotonic()))
-    raise torch.OutOfMemoryError("out of memory")
-
-
-def train() -> None:
-    is_second_life = (folder / "failed").exists()
-    # A prefix, since the store keeps the addresses of the first life.
-    store = dist.PrefixStore(str(is_second_life), dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"])))
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+def train(block: Callable[[nn.Module], Any], steps: int, before_failing: Callable[[], object]) -> None:
     layers = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 1))
     model = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.01)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
+    def fail(gradient: torch.Tensor) -> None:
+        before_failing()
+        raise torch.OutOfMemoryError("out of memory")
+
     def in_the_middle(module: nn.Module, args: object, output: torch.Tensor) -> None:
-        if (rank, step, is_second_life) == (size - 1, 5, False):
+        if (dist.get_rank(), step) == (dist.get_world_size() - 1, BAD_STEP):
             output.register_hook(fail)
 
     layers[0].register_forward_hook(in_the_middle)
-    for step in range(7):
+    for step in range(steps):  # noqa: B007
         with block(model):
             model(torch.ones(8, 64)).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
-        if is_second_life or step == 6:
-            (folder / f"trained{rank}").write_text(str(time.monotonic()))
-            break
-    dist.barrier()
-    dist.destroy_process_group()
 
 
-block = contextlib.nullcontext
-if way == "collsafe":
+def skipping(model: nn.Module) -> Any:
     import collsafe
 
-    block = lambda model: collsafe.agreed(model, skip=torch.OutOfMemoryError)  # noqa: E731
-elif way.startswith("nvrx"):
+    return collsafe.agreed(model, skip=torch.OutOfMemoryError)
+
+
+def restarting(live: Callable[[], None], is_tuned: bool, port: int) -> Callable[[], None]:
     from nvidia_resiliency_ext import inprocess
 
     from collsafe._torch.connections import abort_groups
@@ -64,6 +56,26 @@ elif way.startswith("nvrx"):
             return super().__call__(state)
 
     intervals = ("monitor_thread_interval", "monitor_process_interval", "heartbeat_interval", "last_call_wait")
-    tuned = dict.fromkeys((*intervals, "progress_watchdog_interval"), timedelta(seconds=0.05)) if "tuned" in way else {}
-    train = inprocess.Wrapper(abort=Abort(), store_kwargs={"port": int(sys.argv[3])}, **tuned)(train)
-train()
+    tuned = dict.fromkeys((*intervals, "progress_watchdog_interval"), timedelta(seconds=0.05)) if is_tuned else {}
+    return inprocess.Wrapper(abort=Abort(), store_kwargs={"port": port}, **tuned)(live)
+
+
+def main(way: str, folder: Path, port: int) -> None:
+    rank, size, failed = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), folder / "failed"
+
+    def live() -> None:
+        is_second_life = failed.exists()
+        # A prefix, since the store keeps the addresses of the first life.
+        store = dist.PrefixStore(str(is_second_life), dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"])))
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+        block = skipping if way == "collsafe" else contextlib.nullcontext
+        train(block, 1 if is_second_life else BAD_STEP + 2, lambda: failed.write_text(str(time.monotonic())))
+        (folder / f"trained{rank}").write_text(str(time.monotonic()))
+        dist.barrier()
+        os._exit(0)  # nvidia-resiliency-ext can take a minute to shut down, or fail at it.
+
+    (restarting(live, "tuned" in way, port) if way.startswith("nvrx") else live)()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))

@@ -9,6 +9,7 @@ from pathlib import Path
 from .figures import compare, free_port
 
 WAYS = {"nvrx": "nvidia-resiliency-ext", "nvrx-tuned": "the same, its timers at 50 ms", "torchrun": "torchrun restart"}
+ROUNDS = 9
 
 
 def measure(way: str, ranks: int) -> float:
@@ -18,15 +19,13 @@ def measure(way: str, ranks: int) -> float:
         job = [str(Path(__file__).with_name("restarted_job.py")), way, folder, str(free_port())]
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         done = subprocess.run([*torchrun, *job], env=environment, capture_output=True, text=True, timeout=300)
-        # nvidia-resiliency-ext sometimes fails as it shuts down, which is after the time that counts.
-        has_trained = all(Path(folder, f"trained{rank}").exists() for rank in range(ranks))
-        assert done.returncode == 0 or (has_trained and way.startswith("nvrx")), done.stderr
+        assert done.returncode == 0, done.stderr
         trained = max(float(Path(folder, f"trained{rank}").read_text()) for rank in range(ranks))
         return 1000 * (trained - float(Path(folder, "failed").read_text()))
 
 
 def main() -> None:
     for ranks in (2, 4):
-        rounds = [{way: measure(way, ranks) for way in ("collsafe", *WAYS)} for _ in range(5)]
+        rounds = [{way: measure(way, ranks) for way in ("collsafe", *WAYS)} for _ in range(ROUNDS)]
         found = {way: [each[way] for each in rounds] for way in rounds[0]}
         compare(f"{ranks} ranks", found.pop("collsafe"), {WAYS[way]: times for way, times in found.items()})
