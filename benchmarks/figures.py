@@ -1,6 +1,8 @@
 """What the benchmarks share: timing, printing figures, and a port."""
 
 import contextlib
+import itertools
+import math
 import random
 import socket
 import statistics
@@ -33,10 +35,20 @@ def compare(title: str, own: Sequence[float], rivals: dict[str, Sequence[float]]
 
 
 def paired(own: Sequence[float], rival: Sequence[float]) -> str:
-    """The median of the ratios of neighbours in time, with its 95% confidence interval."""
-    ratios = sorted(one / other for one, other in zip(own, rival, strict=True))
-    edge = max(0, round(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5))
-    return f"{statistics.median(ratios):.3f} ({ratios[edge]:.3f} to {ratios[-1 - edge]:.3f})"
+    return interval(ratios(own, rival))
+
+
+def ratios(own: Sequence[float], rival: Sequence[float]) -> list[float]:
+    """Of neighbours in time."""
+    return [one / other for one, other in zip(own, rival, strict=True)]
+
+
+def interval(values: Sequence[float]) -> str:
+    """The median, with its 95% confidence interval from the sign test. That takes at least six values."""
+    ordered, count = sorted(values), len(values)
+    tails = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
+    edge = max(0, sum(each <= 0.025 for each in tails) - 1)
+    return f"{statistics.median(ordered):.3f} ({ordered[edge]:.3f} to {ordered[-1 - edge]:.3f})"
 
 
 def free_port() -> int:

@@ -14,11 +14,11 @@ from torch.distributed import fsdp
 import collsafe
 
 from . import turns
-from .figures import compare, paired
+from .figures import interval, ratios
 
-STEPS = {"DDP": 120, "FSDP2": 180, "FSDP1": 180, "ZeRO 3": 150, "Trainer": 16}
-PAIRS = 3
-"""Two processes that run the same code can differ by a percent for as long as they live."""
+STEPS = {"DDP": 42, "FSDP2": 42, "FSDP1": 42, "ZeRO 3": 42, "Trainer": 9}
+PAIRS = dict.fromkeys(STEPS, 15) | {"Trainer": 9}
+"""Two processes that run the same code can differ by a percent for as long as they live, so a pair is one sample."""
 
 
 def train(stack: str, guarded: bool, turn: turns.Turn, steps: int = 0) -> None:
@@ -77,8 +77,8 @@ def train_distilgpt2(guarded: bool, turn: turns.Turn) -> None:
 def main() -> None:
     for stack in os.environ.get("STACKS", ",".join(STEPS)).split(","):
         job = train_distilgpt2 if stack == "Trainer" else functools.partial(train, stack)
-        pairs = [turns.measure(job, STEPS[stack]) for _ in range(PAIRS)]
-        plain, guarded = ([each for pair in pairs for each in pair[side]] for side in (0, 1))
-        compare(stack, guarded, {"unguarded": plain})
-        print("    each pair of jobs:", ", ".join(paired(own, rival) for rival, own in pairs))
-        print(f"    added: {statistics.median(one - other for one, other in zip(guarded, plain, strict=True)):.1f}")
+        pairs = [turns.measure(job, STEPS[stack]) for _ in range(PAIRS[stack])]
+        plain, guarded = (statistics.median(each for pair in pairs for each in pair[side]) for side in (0, 1))
+        found = sorted(statistics.median(ratios(own, rival)) for rival, own in pairs)
+        print(f"  {stack}: collsafe {guarded:,.0f}, unguarded {plain:,.0f}, ratio {interval(found)}")
+        print("    each pair of jobs:", ", ".join(f"{each:.3f}" for each in found), flush=True)

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .figures import compare, free_port, spread
+from .figures import compare, free_port, ratios, spread
 
 RELEASE = "2e9df4e"
 ROOT = Path(__file__).parent.parent
@@ -116,8 +116,8 @@ def measure(name: str, sources: list[str]) -> None:
     rounds = [run(name, 50, sources) for _ in range(4)]
     released, own = ([sum(each, ()) for each in zip(*job, strict=True)] for job in zip(*rounds, strict=True))
     compare(f"{name}, ms", own[0], {"released": released[0]})
-    ratios = [after / before for before, after in zip(released[0], own[0], strict=True)]
-    print("    to the step beside it, quartiles: " + ", ".join(f"{each:.3f}" for each in statistics.quantiles(ratios)))
+    quartiles = statistics.quantiles(ratios(own[0], released[0]))
+    print("    to the step beside it, quartiles: " + ", ".join(f"{each:.3f}" for each in quartiles))
     print(f"    entering the block, ms: {spread(own[1])}, released {spread(released[1])}")
     # Each large block then goes back to the system when it is freed, so that the peak does not depend on chance.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"

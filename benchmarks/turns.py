@@ -58,4 +58,4 @@ def measure(train: Callable[..., None], steps: int, ranks: int = 2, start: Any =
         barrier.wait(WAIT)
     for process in processes:
         process.join(30)
-    return [series[4:] for series in found]
+    return [series[2:] for series in found]
