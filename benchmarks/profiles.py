@@ -77,13 +77,12 @@ def in_a_recovery() -> dict[str, float]:
 
     def note(event: object) -> None:
         if isinstance(event, Transition):
-            times.setdefault(event.after.name, time.perf_counter())
+            times.setdefault(event.after.name, time.monotonic())
 
     _trace.listeners.append(note)
-    restarted_job.train(
-        restarted_job.skipping, restarted_job.BAD_STEP + 2, lambda: times.update(raised=time.perf_counter())
-    )
-    return times | {"trained": time.perf_counter()}
+    count, failing = restarted_job.BAD_STEP + 2, lambda: times.update(raised=time.monotonic())
+    times["trained"] = restarted_job.train(restarted_job.skipping, count, failing)
+    return times
 
 
 def main() -> None:
