@@ -5,6 +5,7 @@ import functools
 import logging
 import pkgutil
 import statistics
+import threading
 import time
 
 import collsafe
@@ -21,6 +22,7 @@ PARTS = {
     "reading the collectives' arguments": ["_torch.calls:Layout.read"],
     "recording them": [f"_torch.traffic:Traffic.{each}" for each in ("issuing", "issued", "waiting", "waited")],
     "following forward and backward": ["_step.progress:_running", "_step.progress:_before_backward"],
+    "looking for NaN": ["integrations._evidence:Extremes.note", "integrations._health:Health.check_loss"],
     "the monitor's looks": ["_store.monitor:StoreMonitor._watch"],
 }
 STAGES = {
@@ -33,10 +35,10 @@ STAGES = {
 
 
 class Stopwatch:
-    """Adds up the time of each part, for each step."""
+    """Adds up the time of each part, for each step. That of a part inside another counts for the inner one."""
 
     def __init__(self) -> None:
-        self.steps = [collections.Counter()]
+        self.steps, self._spent = [collections.Counter()], collections.Counter()
         for part, names in PARTS.items():
             for owner, _, name in (each.replace(":", ".").rpartition(".") for each in names):
                 found = pkgutil.resolve_name(f"collsafe.{owner}")
@@ -44,11 +46,14 @@ class Stopwatch:
 
     def _timed(self, part: str, plain: object) -> object:
         def timed(*args: object, **kwargs: object) -> object:
-            began = time.perf_counter()
+            thread = threading.get_ident()
+            began = time.perf_counter() - self._spent[thread]
             try:
                 return plain(*args, **kwargs)
             finally:
-                self.steps[-1][part] += 1e6 * (time.perf_counter() - began)
+                took = time.perf_counter() - self._spent[thread] - began
+                self._spent[thread] += took
+                self.steps[-1][part] += 1e6 * took
 
         return timed
 
@@ -61,13 +66,15 @@ class Stopwatch:
 
 def in_steps(stack: str) -> dict[str, float]:
     stopwatch = Stopwatch()
-    if stack in steps.STEPS:
+    if stack == "Trainer":
+        steps.train_distilgpt2(True, stopwatch)
+    elif stack in steps.STEPS:
         steps.train(stack, True, stopwatch, 60)
     else:
         for _ in range(5000):
             with stopwatch, collsafe.agreed():
                 pass
-    return {part: statistics.median(each[part] for each in stopwatch.steps[5:]) for part in PARTS}
+    return {part: statistics.median(each[part] for each in stopwatch.steps[3:]) for part in PARTS}
 
 
 def in_a_recovery() -> dict[str, float]:
@@ -86,7 +93,7 @@ def in_a_recovery() -> dict[str, float]:
 
 
 def main() -> None:
-    for stack in ("DDP", "FSDP2", "FSDP1", "ZeRO 3", "an empty block"):
+    for stack in (*steps.STEPS, "an empty block"):
         found = launch(functools.partial(in_steps, stack), timeout=120).values()
         print(f"  {stack}")
         for part in PARTS:  # The smaller figure, since a vote's time includes waiting for the peer.
