@@ -50,9 +50,12 @@ def fingerprints(tensors: Sequence[torch.Tensor]) -> list[int]:
     ]
     longest = max((len(words) for _, words in cut), default=0)
     factors = functools.cache(lambda device: torch.arange(1, 2 * longest, 2, device=device))
+    # One for all chunks. The small sums would split the heap's freed blocks, and each chunk would take fresh memory.
+    scratch = functools.cache(lambda device: torch.empty(longest, dtype=torch.int64, device=device))
     sums: dict[torch.device, list[tuple[int, torch.Tensor]]] = defaultdict(list)
     for index, words in cut:
-        sums[words.device].append((index, words.long().mul_(factors(words.device)[: len(words)]).sum()))
+        device, count = words.device, len(words)
+        sums[device].append((index, scratch(device)[:count].copy_(words).mul_(factors(device)[:count]).sum()))
     found: list[list[int]] = [[] for _ in tensors]
     for parts in sums.values():
         for (index, _), value in zip(parts, torch.stack([each for _, each in parts]).tolist(), strict=True):

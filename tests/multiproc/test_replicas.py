@@ -3,9 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import collsafe
 from collsafe import DivergenceError
+from collsafe._step.replicas import fingerprints
 
 from .stacks import fsdp1, make_engine, square_mesh
 from .support import batch, check_groups, ddp, fails, fsdp, make_model
@@ -114,3 +116,24 @@ def test_guard_checks_an_engine_and_lightning(rank):
     with fails(DivergenceError, ranks=[0, 1], recoverable=False):
         fit(trainer := collsafe.guard(make_trainer(), check_replicas=3), range(6), Drifting)
     assert trainer.global_step == 3
+
+
+def test_the_memory_for_fingerprints_does_not_grow_with_the_model():
+    """They are also taken just after an OOM."""
+
+    class Allocations(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and operator._schema.returns[0].alias_info is None:
+                self.size += result.nbytes
+            return result
+
+    def allocated(count):
+        weights = [torch.ones(1 << 18) for _ in range(count)]
+        with Allocations() as allocations:
+            assert len(fingerprints(weights)) == count
+        return allocations.size
+
+    assert 0 < allocated(16) < 1.01 * allocated(1)
