@@ -3,8 +3,10 @@
 import pytest
 
 from collsafe._protocol import catchup, compare, report, verdict
+from collsafe._protocol.comparisons import Comparisons
 from collsafe._protocol.ledger import MAX_CHANNELS, MAX_OPS, Ledger
-from collsafe._protocol.messages import Cause, FailureReport, Fatal, Passed, Snapshot
+from collsafe._protocol.machine import JobState, StateMachine
+from collsafe._protocol.messages import Cause, Compared, FailureReport, Fatal, Passed, RollCall, Snapshot
 from collsafe._protocol.ops import Call, Channel, Op
 from collsafe._protocol.tally import Standing, Tally
 from collsafe._protocol.text import name_ranks
@@ -95,3 +97,12 @@ def test_a_verdict_stays_small_when_16000_ranks_fail_differently():
 def test_naming_ranks():
     assert [name_ranks(each) for each in ([3], [2, 0, 3, 4])] == ["rank 3", "ranks 0, 2-4"]
     assert name_ranks(range(0, 1000, 2)).endswith("22, ... (500 in all)")
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_leaving_rank_calls_the_roll_unless_it_has_answered_another_that_leaves(is_last):
+    comparisons = Comparisons(StateMachine(JobState(), "", 0, (0, 1), []))
+    comparisons.heard_call(RollCall(1, is_last=is_last), index=3, moves=5, is_leaving=True)
+    comparisons.heard(Compared(3))
+    assert (comparisons.confirmed == 5) == is_last
+    assert comparisons.due(5, is_time=False, is_leaving=True) == (None if is_last else RollCall(0, is_last=True))

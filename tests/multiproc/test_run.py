@@ -7,12 +7,16 @@ import pytest
 from .support import free_port, noise, run, run_bare, torchrun, write_script
 
 SCRIPT = """
-    import sys, time, torch, torch.distributed as dist
+    import sys, threading, time, torch, torch.distributed as dist
     dist.init_process_group("gloo")
     rank, mode = dist.get_rank(), sys.argv[1]; assert dist.get_world_size() == 2
     dist.barrier()
     if mode in ("at_exit", "goes_on", "late"):
-        time.sleep(1.5 * rank * (mode == "late"))  # So a roll call finds that only rank 0 has issued it.
+        if mode == "late" and rank:  # So a roll call finds that only rank 0 has issued it.
+            from collsafe._trace import Heard, listeners
+            done = threading.Event()
+            listeners.append(lambda e: isinstance(e, Heard) and type(e.message).__name__ == "Compared" and done.set())
+            assert done.wait(60)
         dist.broadcast(torch.ones(4 + 4 * rank), 0)
     while mode == "goes_on":
         dist.barrier()
@@ -49,7 +53,7 @@ def test_strict_mode_gives_both_calls(flags, variables, tmp_path):
     for result in run_bare(*command(tmp_path, "ragged", *flags), **variables):
         assert result.returncode == 1 and "pair closure" not in result.stderr, result.stderr
         headline = next(line for line in result.stderr.splitlines() if "errors.DivergenceError" in line)
-        assert "all_reduce(float32[4]) at train.py:13" in headline and "all_reduce(float32[404])" in headline
+        assert "all_reduce(float32[4]) at train.py:17" in headline and "all_reduce(float32[404])" in headline
 
 
 def test_when_gloo_aborts_a_rank_the_survivor_shows_the_calls_and_suggests_strict_mode(tmp_path):
