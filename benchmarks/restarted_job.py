@@ -16,7 +16,8 @@ from torch import nn
 BAD_STEP = 5
 
 
-def train(block: Callable[[nn.Module], Any], steps: int, before_failing: Callable[[], object]) -> None:
+def train(block: Callable[[nn.Module], Any], steps: int, before_failing: Callable[[], object]) -> float:
+    """Returns the time at which the last step ended, which is before the model is freed."""
     layers = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 1))
     model = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.01)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -35,6 +36,7 @@ def train(block: Callable[[nn.Module], Any], steps: int, before_failing: Callabl
             model(torch.ones(8, 64)).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
+    return time.monotonic()
 
 
 def skipping(model: nn.Module) -> Any:
@@ -69,8 +71,9 @@ def main(way: str, folder: Path, port: int) -> None:
         store = dist.PrefixStore(str(is_second_life), dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"])))
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
         block = skipping if way == "collsafe" else contextlib.nullcontext
-        train(block, 1 if is_second_life else BAD_STEP + 2, lambda: failed.write_text(str(time.monotonic())))
-        (folder / f"trained{rank}").write_text(str(time.monotonic()))
+        steps = 1 if is_second_life else BAD_STEP + 2
+        ended = train(block, steps, lambda: failed.write_text(str(time.monotonic())))
+        (folder / f"trained{rank}").write_text(str(ended))
         dist.barrier()
         os._exit(0)  # nvidia-resiliency-ext can take a minute to shut down, or fail at it.
 
