@@ -17,7 +17,8 @@ PUBLIC_MODULES = ["blocks", "finite", "loops", "replicas", "rescues", "retries",
 # they may import. A file belongs to the part with the longest name that its own begins with.
 STANDS_ON = {
     "__main__": ["cli"],
-    "cli": ["__init__"],
+    "cli": ["_program"],
+    "_program": ["__init__"],
     "__init__": ["testing"],
     "testing": ["integrations"],
     "integrations": ["integrations._transformers", "integrations._lightning"],

@@ -13,6 +13,7 @@ from types import TracebackType
 
 from collsafe import _settings, _trace
 from collsafe._imports import after_import
+from collsafe._program.watch import Watch
 from collsafe._runtime.cpython import frames
 from collsafe.cli import _options, _script
 
@@ -53,7 +54,7 @@ def execute(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         arguments.parser.error(str(error))
 
-    watch = _Watch(settings.timeout, settings.strict)
+    watch = Watch(settings.timeout, settings.strict)
     if not settings.disable:
         after_import("torch", watch.start_on_torch)
         after_import("mpi4py.MPI", watch.start_on_mpi)
@@ -77,7 +78,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _run_to_the_end(command: list[str], watch: _Watch) -> None:
+def _run_to_the_end(command: list[str], watch: Watch) -> None:
     """Run the script. If it ends well, which includes ``sys.exit(0)``, compare with the peers."""
     try:
         _script.run_as_main(command)
@@ -93,62 +94,3 @@ def _skip_collsafes_frames(traceback: TracebackType | None) -> TracebackType | N
     while traceback is not None and frames.module_of(traceback.tb_frame).startswith("collsafe."):
         traceback = traceback.tb_next
     return traceback
-
-
-class _Watch:
-    """The back ends that watch the script's job. There may be none, one or both.
-
-    The methods import a back end only once the script has imported that back end's library. The
-    script must import the library first, since it may set variables that the library reads.
-    """
-
-    def __init__(self, timeout: float, is_strict: bool) -> None:
-        self._timeout = timeout
-        self._is_strict = is_strict
-        self._is_on_torch = False
-        self._is_on_mpi = False
-
-    def start_on_torch(self) -> None:
-        from collsafe._backends import c10d
-
-        self._is_on_torch = True
-        c10d.watch(self._timeout, self._is_strict)
-
-        from collsafe._step.inventory import purposes
-
-        purposes.install()
-
-    def start_on_mpi(self) -> None:
-        from collsafe._backends.mpi import team
-
-        has_peers = team.watch(self._timeout)
-        if has_peers:
-            self._is_on_mpi = True
-
-    def finish(self) -> None:
-        """After a successful script, raise if its last collectives do not match the peers'."""
-        if self._is_on_torch:
-            from collsafe._backends import c10d
-
-            c10d.finish()
-
-    def report_uncaught(self, error: Exception) -> None:
-        """Tell the peers of the error, and print it.
-
-        If the error only says that a peer is out of reach, print the real cause instead.
-        """
-        shown: BaseException = error
-        if self._is_on_torch:
-            from collsafe._backends import c10d
-
-            shown = c10d.last_error(error)
-        sys.last_value = shown  # The interpreter would set this too, and exit hooks read it.
-        sys.excepthook(type(shown), shown, shown.__traceback__)
-        self.tell_mpi_peers(shown)
-
-    def tell_mpi_peers(self, error: BaseException) -> None:
-        """Tell the peers on MPI, if there are any, that this rank ends on ``error``."""
-        if self._is_on_mpi:
-            from collsafe._backends.mpi import process
-
-            process.last_error(error)
