@@ -40,6 +40,8 @@ BUSY_MARGIN = 0.5
 
 The margin is there so that, if a peer waits for the rank, the timeout's error usually comes first.
 """
+WORKER_WAIT = 0.25
+"""How long a loader's workers may take to tell their stacks, or to finish dying."""
 
 # Roll calls
 FIRST_CALL = 1.0
@@ -160,6 +162,7 @@ A wait that has lasted this long is no longer put down to a message that is stil
 ORDER = (
     (TICK, LONGEST_GAP, "or time that a monitor has seen pass would not count"),
     (TICK, ANSWER_WAIT, "or a monitor that is merely between two looks would pass for silent"),
+    (TICK + WORKER_WAIT, ANSWER_WAIT, "or a rank with a silent worker would pass for silent too"),
     (HELD_AFTER, FIRST_CALL, "so that the first call knows of a wait for a device"),
     (PROOF_MARGIN, COVERED, "or a call that serves for a wait could prove nothing about it"),
     (COVERED, FIRST_CALL, "so that ranks which began to wait together share one call"),

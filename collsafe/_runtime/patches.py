@@ -28,7 +28,7 @@ class Patch(str, enum.Enum):
     INITIALISATION = "init_process_group and destroy_process_group"
     EXCEPTHOOK = "sys.excepthook"
     TERMINATION = "The handler of SIGTERM, where the program has none"
-    WORKERS = "The function by which a loader's worker sets up its signals"
+    WORKERS = "The functions that start a loader's worker, and those that list the workers"
     EXIT = "sys.exit, and mpi4py's abort status"
     UPDATES = (
         "Global hooks on an optimizer's step, "

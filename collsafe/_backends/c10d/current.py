@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from collsafe import _settings
 from collsafe._backends.c10d.job import TorchJob, error_in_flight
-from collsafe._runtime import ending, journal, patches
+from collsafe._runtime import ending, journal, patches, worker_stacks
 from collsafe._runtime.signals import sigterm
 from collsafe._runtime.team import Team
 from collsafe._store.access import outlast_guests
@@ -78,6 +78,7 @@ def _start_job(world: dist.ProcessGroup) -> TorchJob:
     journal.join(job.access.job_name, job.rank, job.size)
     if _settings.latest.journal:
         sigterm.defer(job.before_termination)
+    worker_stacks.install()
     tap.install()
     tap.observer = Traffic(job.process)
     patches.on_removal(patches.Patch.TAP, "its job", close_current)

@@ -170,9 +170,14 @@ def _format_site(filename: str, line: int | None) -> str:
     return f"{os.path.basename(filename)}:{line}"
 
 
-def stack(frame: FrameType | None) -> str:
-    """A stack as a traceback prints it, from the user's outermost frame, and without collsafe's."""
+def stack(frame: FrameType | None, outermost: FrameType | None = None) -> str:
+    """A stack as a traceback prints it, from the user's outermost frame, and without collsafe's.
+
+    The callers of ``outermost``, if that is given, are left out.
+    """
     outermost_first = list(walk(frame))[::-1]
+    if outermost in outermost_first:
+        del outermost_first[: outermost_first.index(outermost)]
     start = 0
     for index, caller in enumerate(outermost_first):
         if is_users(caller):

@@ -14,6 +14,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 from collsafe._runtime import patches
@@ -21,11 +22,31 @@ from collsafe._runtime.signals import handlers
 
 __protected__ = True
 
-_TORCH_MODULE = "torch.utils.data._utils.signal_handling"
+TORCH_MODULE = "torch.utils.data._utils.signal_handling"
 _WORKER_MODULE = "torch.utils.data._utils.worker"
 
 _shielded: list[signal.Signals] = []
 """The signals of all shields that are up. A signal is here once for each shield that has it."""
+_start_steps: list[Callable[[], None]] = []
+"""What each worker does as it starts."""
+
+
+def at_start_of_workers(step: Callable[[], None]) -> Callable[[], None]:
+    """Have each new worker call ``step``, which must pickle. Returns what undoes that."""
+    _patch_workers()
+    _start_steps.append(step)
+    return lambda: _start_steps.remove(step)
+
+
+def _patch_workers() -> None:
+    patch = patches.Patch.WORKERS
+    patches.replace(patch, sys.modules[TORCH_MODULE], "_set_worker_signal_handlers", _with_shield)
+    patches.replace(patch, sys.modules[_WORKER_MODULE], "_worker_loop", _WorkerLoop)
+
+
+def is_worker_loop(frame: FrameType) -> bool:
+    """Whether the frame is the outermost of a worker's own work."""
+    return frame.f_code.co_name == "_worker_loop"
 
 
 class WorkerShield:
@@ -36,13 +57,10 @@ class WorkerShield:
 
     def __init__(self, numbers: Iterable[signal.Signals]) -> None:
         self._numbers = list(numbers)
-        torch_module = sys.modules.get(_TORCH_MODULE)
-        if self._numbers and torch_module is not None and hasattr(signal, "sigwaitinfo"):
-            patches.replace(
-                patches.Patch.WORKERS, torch_module, "_set_worker_signal_handlers", _with_shield
-            )
-            worker_module = sys.modules[_WORKER_MODULE]
-            patches.replace(patches.Patch.WORKERS, worker_module, "_worker_loop", _WorkerLoop)
+        if not hasattr(signal, "sigwaitinfo"):
+            self._numbers = []
+        if self._numbers and TORCH_MODULE in sys.modules:
+            _patch_workers()
         _shielded.extend(self._numbers)
 
     def remove(self) -> None:
@@ -52,9 +70,9 @@ class WorkerShield:
 
 
 class _WorkerLoop:
-    """The function that each worker runs. It takes the shields along when it is pickled.
+    """The function that each worker runs. Pickling it takes the shields and start steps along.
 
-    A forked worker inherits the shields. A worker that is spawned, or that comes from a fork server
+    A forked worker inherits those. A worker that is spawned, or that comes from a fork server
     as on Python 3.14, has only what it unpickles.
     """
 
@@ -68,12 +86,17 @@ class _WorkerLoop:
         # torch's own loop cannot be pickled, since pickle goes by its name, and that name now
         # refers to this object. So the worker gets None, and looks the loop up itself.
         is_torchs = getattr(self._loop, "__module__", None) == _WORKER_MODULE
-        return _arrive_in_worker, (list(_shielded), None if is_torchs else self._loop)
+        loop = None if is_torchs else self._loop
+        return _arrive_in_worker, (list(_shielded), list(_start_steps), loop)
 
 
-def _arrive_in_worker(numbers: list[signal.Signals], loop: Callable[..., None] | None) -> Any:
+def _arrive_in_worker(
+    numbers: list[signal.Signals], steps: list[Callable[[], None]], loop: Callable[..., None] | None
+) -> Any:
     """In a worker that is not a fork of its rank: put up the shield, and return the loop to run."""
     worker_module: Any = importlib.import_module(_WORKER_MODULE)
+    for step in steps:
+        at_start_of_workers(step)
     if numbers:
         WorkerShield(numbers)
         # torch's watchdog ends a worker whose parent has died. That parent may be the fork server,
@@ -87,18 +110,24 @@ def _with_shield(set_torch_handlers: Callable[[], None]) -> Callable[[], None]:
 
     def set_handlers() -> None:
         set_torch_handlers()
-        if not _shielded:
-            return
-        # A handler in Python is not told who sent a signal, but a thread in ``sigwaitinfo`` is.
-        handlers.block(_shielded)
-        threading.Thread(
-            target=_exit_when_parent_asks,
-            args=[set(_shielded)],
-            name="collsafe-signals",
-            daemon=True,
-        ).start()
+        if _shielded:
+            _put_up_shield()
+        # These come last, so that a thread which one of them starts has the signals blocked too.
+        for step in _start_steps:
+            step()
 
     return set_handlers
+
+
+def _put_up_shield() -> None:
+    # A handler in Python is not told who sent a signal, but a thread in ``sigwaitinfo`` is.
+    handlers.block(_shielded)
+    threading.Thread(
+        target=_exit_when_parent_asks,
+        args=[set(_shielded)],
+        name="collsafe-signals",
+        daemon=True,
+    ).start()
 
 
 def _exit_when_parent_asks(numbers: set[signal.Signals]) -> None:
@@ -120,7 +149,7 @@ def is_death_of_worker(error: BaseException) -> bool:
 def death_handler() -> handlers.Callback | None:
     """torch's handler of SIGCHLD, which raises if a worker has died. None if it is not in place."""
     handler = handlers.current(signal.SIGCHLD)
-    if callable(handler) and getattr(handler, "__module__", None) == _TORCH_MODULE:
+    if callable(handler) and getattr(handler, "__module__", None) == TORCH_MODULE:
         return handler
     return None
 
