@@ -18,6 +18,12 @@ def test_a_sample_has_every_value():
     assert set(itertools.chain(*chosen)) == set("abcdefghi")
 
 
+def test_a_sample_of_a_set_size_repeats_no_value_before_it_must():
+    chosen = sampling.choose(GRID, seed="any", keep=2)
+    assert len(chosen) == 2
+    assert len(set(itertools.chain(*chosen))) == 6
+
+
 def test_a_sample_of_pairs_has_every_pair():
     chosen = sampling.choose(GRID, seed="any", pairs=True)
     assert len(chosen) < len(GRID)

@@ -132,6 +132,7 @@ def test_a_skipped_collective_is_diagnosed(wire):
     still_works(wire)
 
 
+@pytest.mark.sampled(keep=2)
 @on_ranks()
 def test_a_busy_peer_is_waited_for(wire):
     with fails(ranks=[1]), agree_raise(wire.target):

@@ -39,6 +39,7 @@ MESHES = {
 }
 
 
+@pytest.mark.sampled(keep=1)
 @on_device(4, timeout=200)
 @pytest.mark.parametrize("mesh", MESHES)
 def test_any_order_of_collectives_on_a_mesh(wire, mesh):

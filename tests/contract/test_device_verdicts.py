@@ -125,6 +125,7 @@ THROUGH_DATA = ("through_data", "by_assignment", "on_another_stream", "averaged_
 """These are put back, since a small weight is copied when the step takes its ``data``."""
 
 
+@pytest.mark.sampled(keep=8)
 @on_device()
 @pytest.mark.parametrize("block", ["agreed", "agree_raise"])
 @pytest.mark.parametrize("name", UPDATES)

@@ -118,6 +118,7 @@ def rehearse(line):
     torch.accelerator.synchronize()
 
 
+@pytest.mark.sampled(keep=4)
 @queued
 @pytest.mark.parametrize("line", [*BLOCKING, polling])
 def test_a_killed_peer_is_reported_without_a_timeout(backend, line):
@@ -137,6 +138,7 @@ def test_a_killed_peer_is_reported_without_a_timeout(backend, line):
     assert (survivor.status, victim.status) == ("returned", "killed"), outcomes.values()
 
 
+@pytest.mark.sampled(keep=4)
 @on_device()
 @pytest.mark.parametrize("line", [*BLOCKING, polling])
 def test_a_stalled_peer_is_named(wire, line):
@@ -254,6 +256,7 @@ def test_a_peer_that_is_killed_during_a_replay_is_reported(backend):
     assert (survivor.status, victim.status) == ("returned", "killed"), outcomes.values()
 
 
+@pytest.mark.sampled(keep=1)
 @on_device()
 @pytest.mark.parametrize("host_waits", [True, False])
 def test_the_report_comes_before_the_backends_watchdog_ends_the_process(wire, host_waits):

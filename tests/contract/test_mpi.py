@@ -378,6 +378,7 @@ def test_bad_targets_are_refused(wire):
         raise ValueError
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.parametrize(
     "call",
     [
@@ -414,6 +415,7 @@ def test_a_collective_that_raises_on_one_rank_ends_the_job(mpiexec):
     assert "rank 0 raised PicklingError" in result.stderr
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.parametrize("ending", ["", "MPI.Finalize()"])
 def test_a_healthy_job_ends_quietly_and_waits_for_a_slow_rank(mpiexec, ending):
     result = mpiexec(
@@ -429,6 +431,7 @@ def test_a_healthy_job_ends_quietly_and_waits_for_a_slow_rank(mpiexec, ending):
     assert (result.returncode, result.stdout.count("finished"), result.stderr) == (0, 3, "")
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.parametrize(
     "peers", ["comm.Barrier()", "collsafe.any_rank(True)", "guarded.Barrier()"]
 )
@@ -488,6 +491,7 @@ def test_a_thread_level_that_is_too_low_is_refused(mpiexec):
     assert "needs MPI_THREAD_MULTIPLE" in result.stderr
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.parametrize(
     ("fault", "told"),
     [
@@ -563,6 +567,7 @@ def test_the_marker_works_in_a_module_that_begins_mpi_as_it_is_imported(pytester
     assert 'tests="2"' in (pytester.path / "report.xml").read_text()
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.parametrize(
     ("guard", "block", "status", "verdict"),
     [

@@ -101,9 +101,9 @@ def test_inside_a_training_step(wrap, site, size, culprit, fault):
         assert isinstance(error, KINDS[fault])
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.parametrize("site", ["forward", "backward"])
 @pytest.mark.parametrize("wrap", [ddp, fsdp])
-@pytest.mark.sampled
 def test_control_the_same_step_hangs_unguarded(wrap, site):
     outcomes = launch(lambda: train(wrap, False), inject=f"oom@{site}:rank=1,step=1", timeout=4)
     assert [outcome.status for outcome in outcomes] == ["hung", "raised"]

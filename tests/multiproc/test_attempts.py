@@ -142,6 +142,7 @@ def assert_close(found, expected, tolerance=1e-4):
         torch.testing.assert_close(one, other, rtol=tolerance, atol=tolerance / 10)
 
 
+@pytest.mark.sampled(keep=3)
 @pytest.mark.ranks(2, timeout=600)
 @pytest.mark.parametrize(
     "name",

@@ -120,6 +120,7 @@ OPERATIONS = {
 ROOTED = {"broadcast", "reduce", "gather", "scatter", "broadcast_object_list"}
 
 
+@pytest.mark.sampled(keep=10)
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_every_operation(name, rank):

@@ -195,6 +195,7 @@ MISMATCHES = {
 }
 
 
+@pytest.mark.sampled(keep=4)
 @pytest.mark.ranks(3, timeout=20)
 @pytest.mark.parametrize("what", MISMATCHES)
 @pytest.mark.parametrize("by_variable", [False, True])

@@ -78,6 +78,7 @@ def test_under_the_deepspeed_launcher(tmp_path):
     assert_finished(result, skipped=1)
 
 
+@pytest.mark.slow
 @needs("transformers")
 def test_distilgpt2_survives_ooms_and_learns(tmp_path):
     faults = "oom@backward:rank=1,step=2; oom@module:transformer.h.3:rank=0,step=5"

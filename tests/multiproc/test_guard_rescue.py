@@ -147,6 +147,7 @@ def test_a_good_checkpoint_is_never_displaced(shared_tmp_path):
     ).exists() and "checkpoint-2-v1. An earlier run" in str(caught.error)
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.ranks(2, timeout=200)
 @pytest.mark.parametrize("stack", ["fsdp2", "zero3"])
 def test_a_sharded_model_is_saved_by_all_ranks(stack, shared_tmp_path):

@@ -215,6 +215,7 @@ def stock_update(kind, rows, room, directory, stack="ddp"):
     return before - nn.utils.parameters_to_vector(model.parameters()).detach()
 
 
+@pytest.mark.sampled(keep=3)
 @pytest.mark.parametrize("kind", ["causal", "seq2seq", "ctc", "experts", "clip"])
 def test_a_stock_model_gets_the_whole_update_or_all_raise(kind, shared_tmp_path):
     for rows in (4, 2):
@@ -258,6 +259,7 @@ def test_it_says_once_which_batch_size_fits_and_then_skip_applies(shared_tmp_pat
     assert counts == ([0, 0, 0] if rank else [1, 1, 1])
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
 def test_trl(kind, shared_tmp_path, rank):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
@@ -367,6 +369,7 @@ def loader(numbers):
     )
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.parametrize("stack", ["ddp", "fsdp", "zero2"] + ["zero3"] * bool(SAMPLE))
 def test_lightning_trains_on_every_example_and_logs_each_step_once(stack, rank):
     def run(guarded):

@@ -127,6 +127,7 @@ def make_online_trainer(kind, directory, reward, steps, stage=None, **options):
     return trainer
 
 
+@pytest.mark.sampled(keep=3)
 @pytest.mark.parametrize(
     ("kind", "place", "options"),
     [

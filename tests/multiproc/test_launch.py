@@ -233,6 +233,7 @@ def is_running(pid):
     return state != "Z"
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGKILL])
 def test_nothing_is_left_behind(ending, tmp_path):
     script = f"""

@@ -53,6 +53,7 @@ def assert_torchrun_blames_rank_1(result):
     assert "rank      : 1 (local_rank: 1)" in result.stderr.partition("Root Cause")[2]
 
 
+@pytest.mark.sampled(keep=2)
 @pytest.mark.parametrize("ending", ["dist.destroy_process_group()", "pass"])
 @pytest.mark.parametrize("store", ["tcp", "file"])
 def test_bare_environment_variables(store, ending, tmp_path):

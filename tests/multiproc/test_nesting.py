@@ -118,6 +118,7 @@ def test_outsiders_are_never_handed_filler(rank):
     assert "ranks that are not in the block" in str(caught.error)
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.ranks(4, timeout=120)
 @pytest.mark.parametrize("seed", range(3))
 def test_random_failures_at_every_depth(seed, rank):

@@ -176,6 +176,7 @@ def test_2000_healthy_blocks_on_loaded_cores(rank, caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_rank_that_holds_the_gil_for_ten_seconds(rank):
     trace = Trace()
@@ -217,6 +218,7 @@ SLOW = 1.6
 """Longer than ranks wait before a roll call."""
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("strict", [False, True])
 def test_legitimate_asymmetry(strict, rank):

@@ -159,6 +159,7 @@ def pretrained_trainer(directory, model, rows, **options):
     return trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guarded", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_t5_in_float16(guarded, shared_tmp_path):
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(

@@ -132,6 +132,7 @@ def train(wrap, is_checkpointed, room):
     return numbers, [*weights, torch.rand(1, device=device()).cpu()]
 
 
+@pytest.mark.sampled(keep=2)
 @on_device(timeout=240)
 @pytest.mark.parametrize(("wrap", "is_checkpointed"), [(ddp, False), (sharded, False), (ddp, True)])
 def test_it_ends_on_the_bits_of_a_run_with_enough_memory(wire, wrap, is_checkpointed):

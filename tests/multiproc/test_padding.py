@@ -129,6 +129,7 @@ def check_stack(name):
         assert_alike(stack.model, alone(lengths, window))
 
 
+@pytest.mark.sampled(keep=2)
 @on_three_ranks
 @pytest.mark.parametrize(
     "name",

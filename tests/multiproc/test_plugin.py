@@ -173,6 +173,7 @@ def test_selecting_stopping_and_not_capturing(pytester):
     result.stdout.fnmatch_lines_random(["*[[]rank 0] hello from 0", "*[[]rank 1] hello from 1"])
 
 
+@pytest.mark.slow
 def test_coverage_counts_every_rank(pytester):
     pytester.makepyfile(
         product="""
@@ -209,6 +210,7 @@ def test_a_suite_without_the_marker_pays_nothing(pytester):
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
 
 
+@pytest.mark.slow
 def test_a_log_handler_made_during_collection_writes_to_the_ranks_output(pytester):
     pytester.makepyfile(
         """

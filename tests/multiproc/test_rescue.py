@@ -109,6 +109,7 @@ def kill_in_the_second_window(backend, guards, window, waits_for_devices=False):
     return is_intact_by_point
 
 
+@pytest.mark.sampled(keep=4)
 @pytest.mark.parametrize(
     ("guards", "window"), [("agreed", 1), ("agreed", 2), ("rescue", 2), ("agreed, rescue", 1)]
 )
@@ -329,6 +330,7 @@ def saves(*results):
     ]
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.parametrize("arguments", [["0", "SIGKILL"], ["1", "SIGKILL", "handler"]])
 def test_it_finishes_under_torchrun(arguments, tmp_path):
     result = torchrun(write_script(tmp_path, SCRIPT), *arguments, ranks=3, COLLSAFE_GRACE=0.5)

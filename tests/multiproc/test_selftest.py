@@ -47,6 +47,7 @@ def without_deepspeed(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(training, "deepspeed_obstacle", lambda _: "it is left out")
 
 
+@pytest.mark.slow
 def test_it_tries_a_deepspeed_of_an_untested_version(tmp_path, monkeypatch):
     pytest.importorskip("deepspeed")
     monkeypatch.delenv("PYTHONPATH")
@@ -98,6 +99,7 @@ def test_under_torchrun_with_a_lost_rank():
     assert facts.items() <= report.items() and report["backend"].startswith("gloo")
 
 
+@pytest.mark.slow
 def test_under_mpiexec_with_a_stall_and_no_address():
     result = mpiexec(*SELFTEST, "--backend=gloo", "--stall")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -107,6 +107,7 @@ def jobs():
                 yield pytest.param(name, ranks, *each.values, marks=each.marks)
 
 
+@pytest.mark.sampled(keep=2)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("name", "ranks", "backend"), list(jobs()))
 def test_no_hang_no_split_verdict_no_wrong_weight_and_no_false_alarm(

@@ -146,9 +146,9 @@ def test_a_held_gil_is_a_stall_and_not_a_loss():
 collsafe.testing.fault("freeze")(lambda: os.kill(os.getpid(), signal.SIGSTOP))
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.parametrize("stopped", [0, 1])
 @pytest.mark.parametrize("collective", [True, False])
-@pytest.mark.sampled
 def test_a_stopped_process_is_a_stall_even_if_it_hosts_the_store(stopped, collective):
     outcomes = launch(
         lambda: two_blocks(2, collective), inject=f"freeze@work:rank={stopped},step=1", timeout=8
@@ -220,10 +220,10 @@ def test_a_rank_that_dies_of_an_exception_between_blocks(victim):
     assert 'site("between")' in str(peer.error)
 
 
+@pytest.mark.sampled(keep=2)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("where", ["log", "votes", "report"])
 @pytest.mark.parametrize("junk", [b"\x80\x04junk", b'{"Event":[0]}'], ids=["bytes", "json"])
-@pytest.mark.sampled
 def test_a_malformed_record(where, junk, rank):
     from collsafe._protocol import wire
 

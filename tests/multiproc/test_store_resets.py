@@ -150,6 +150,7 @@ def steps(rank, size):
         check_groups()
 
 
+@pytest.mark.sampled(keep=2)
 @pytest.mark.parametrize(
     ("size", "client"),
     [

@@ -119,6 +119,7 @@ def train(trainer, culprit=None, place=None, **options):
 STACKS = [("fsdp1", False), ("fsdp2", True), ("zero2", True), ("zero3", False)]
 
 
+@pytest.mark.sampled(keep=3)
 @pytest.mark.parametrize(
     ("stack", "lora"), STACKS + [(stack, not lora) for stack, lora in STACKS] * bool(SAMPLE)
 )
@@ -148,6 +149,7 @@ def test_a_skipped_window_leaves_no_trace_and_a_resume_starts_after_it(
     assert whole_state(resumed) == whole_state(reference) and whole_state(resumed)[-1] == 3
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.parametrize("stack", ["fsdp1", "zero3"])
 def test_after_a_refusal_a_checkpoint_is_saved_and_loads(
     stack, shared_tmp_path, monkeypatch, caplog, rank

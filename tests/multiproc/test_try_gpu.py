@@ -127,6 +127,7 @@ MOCK_OF_PYTEST = """
 """
 
 
+@pytest.mark.sampled(keep=2)
 @pytest.mark.parametrize("ending", ["goes on", "runs out of time", "is terminated"])
 def test_after_a_hang_no_process_is_left(tmp_path, ending):
     write_script(tmp_path, MOCK_OF_PYTEST, "pytest.py")
