@@ -114,6 +114,13 @@ class Fsdp1(Framework):
             yield f"the flat parameter of {type(self.wrapper.module).__name__}", flat
             yield from zip(flat._fqns, flat._params or (), strict=False)
 
+    def view_slots(self) -> Iterator[tuple[torch.nn.Module, str]]:
+        handle = getattr(self.wrapper, "_handle", None)
+        if handle:
+            flat = handle.flat_param
+            for info in (*flat._param_infos, *flat._shared_param_infos):
+                yield info.module, info.param_name
+
     def copies(self) -> Iterator[Copy]:
         paths = {id(module): path for path, module in self.wrapper.named_modules()}
         for unit in self._units():

@@ -142,6 +142,13 @@ class Framework:
         """
         return ()
 
+    def view_slots(self) -> Iterable[tuple[torch.nn.Module, str]]:
+        """The modules and names under which this one module shows its parts of gathered copies.
+
+        What is registered there changes from pass to pass, and ``shards`` has the weights.
+        """
+        return ()
+
     def holding(self) -> Holding:
         """How much of the model this rank has, supposing that the wrapper spans all ranks."""
         return Holding.PART

@@ -197,18 +197,31 @@ def gathered_ids() -> set[int]:
 
 
 def stored_weights(roots: Iterable[nn.Module]) -> Iterator[torch.Tensor]:
-    """The plain tensors in which this rank stores all parameters and all optimizer state."""
+    """The plain tensors in which this rank stores all parameters and all optimizer state.
+
+    The monitor calls this while the program runs on, and so while frameworks swap parameters.
+    """
     install()
     for root in roots:
         include(root)
 
     shards = {}
+    view_slots = set()
     for adapter in registry.adapters_among(modules):
         if adapter.is_ready():
             shards.update({id(shard): shard for shard in adapter.shards()})
+            view_slots.update({(id(module), key) for module, key in adapter.view_slots()})
+
+    parameters = [
+        tensor
+        for module in modules
+        for role, key, tensor in survey.own_tensors(module)
+        if role == "parameter" and (id(module), key) not in view_slots
+    ]
+    # Ask for the gathered copies second, so as to know of any that was made just now.
     left_out = gathered_ids() | shards.keys()
 
-    weights = [weight for weight in parameters_in(modules) if id(weight) not in left_out]
+    weights = [weight for weight in parameters if id(weight) not in left_out]
     weights += shards.values()
     weights += loose_weights()
     for optimizer in optimizers:
