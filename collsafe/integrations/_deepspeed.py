@@ -19,8 +19,10 @@ from collsafe._recovery.block import StepBlock
 from collsafe._runtime import journal
 from collsafe._settings import log
 from collsafe._step.tracked_step import SharedStart, install_hooks
-from collsafe.integrations._shared.health import METRIC, Health, Update
+from collsafe.integrations._shared.health import Health
+from collsafe.integrations._shared.loss_counts import METRIC
 from collsafe.integrations._shared.options import Options
+from collsafe.integrations._shared.streaks import Update
 from collsafe.integrations._shared.wrapping import attach, require, wrap
 
 _NEEDED_ATTRIBUTES = ("_take_model_step", "micro_steps")

@@ -19,9 +19,10 @@ from collsafe._runtime import journal
 from collsafe._step.tracked_step import SharedStart
 from collsafe.integrations._lightning import rescue
 from collsafe.integrations._lightning.retries import Retries
-from collsafe.integrations._shared.health import Health, Update
+from collsafe.integrations._shared.health import Health
 from collsafe.integrations._shared.options import Options
 from collsafe.integrations._shared.run import Run, Stopped
+from collsafe.integrations._shared.streaks import Update
 from collsafe.integrations._shared.wrapping import Wrapping, attach, require, wrap, wrapped
 
 _COUNTS_KEY = "collsafe"

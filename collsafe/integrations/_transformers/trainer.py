@@ -32,9 +32,10 @@ from collsafe._recovery.saving import RescueInfo
 from collsafe._recovery.staging import Plan
 from collsafe._runtime import journal
 from collsafe._step.tracked_step import SharedStart
-from collsafe.integrations._shared.health import Health, Update
+from collsafe.integrations._shared.health import Health
 from collsafe.integrations._shared.options import Options
 from collsafe.integrations._shared.run import Run
+from collsafe.integrations._shared.streaks import Update
 from collsafe.integrations._shared.wrapping import (
     Wrapping,
     attach,
