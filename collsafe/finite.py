@@ -180,8 +180,10 @@ def floats_of(tensor: Any) -> Any:
 
     Returns None if none of them can be NaN or Inf.
     """
+    from collsafe._torch import survey  # It imports torch.
+
     torch = sys.modules["torch"]
-    tensor = getattr(tensor, "_local_tensor", tensor).detach()  # A DTensor's shard.
+    tensor = survey.local_shard(tensor).detach()
     if tensor.is_meta or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
     if "float4" in str(tensor.dtype):  # float4 has no bit pattern for NaN or Inf.

@@ -144,7 +144,7 @@ class TrackedStep:
         """
         if self.state.surroundings is None:
             return None
-        return self.state.surroundings.is_intact(verdict, self.is_updating)
+        return self.state.surroundings.window_start.is_intact(verdict, self.is_updating)
 
     @property
     def is_updating(self) -> bool:

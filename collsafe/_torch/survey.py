@@ -79,6 +79,11 @@ def is_emptied(weight: torch.Tensor) -> bool:
     return any(hasattr(weight, attribute) for attribute in shard_attributes)
 
 
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, without the autograd of ``to_local``. Else the tensor."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def parts(tensor: Any) -> Iterator[torch.Tensor]:
     """The plain tensors in which this rank stores a tensor, which may be sharded or quantised."""
     for attribute in shard_attributes:

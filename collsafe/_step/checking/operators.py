@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from collsafe._step.checking import draws
 from collsafe._step.checking.row_statistics import Statistics
 from collsafe._step.checking.terms import TermTracker
-from collsafe._torch import internals
+from collsafe._torch import internals, survey
 
 # This code runs in the midst of the user's step, and can be interrupted wherever the step can.
 __protected__ = False
@@ -107,7 +107,7 @@ def _addresses(values: Iterable[object]) -> Iterator[int]:
         if isinstance(value, list | tuple):
             yield from _addresses(value)
         elif isinstance(value, torch.Tensor):
-            local = getattr(value, "_local_tensor", value)
+            local = survey.local_shard(value)
             if local.is_sparse:
                 local = local._values()
             if type(local) is torch.Tensor and local.layout is torch.strided and local.numel():

@@ -27,7 +27,7 @@ from collsafe._step.restore.part import parameters_of
 from collsafe._step.restore.scaler import ScalerPart
 from collsafe._step.tracking.observer import BackwardCall, Observer
 from collsafe._step.tracking.state import StepState
-from collsafe._torch import internals
+from collsafe._torch import internals, survey
 
 __protected__ = True
 __may_wait_for_device__ = True
@@ -259,8 +259,8 @@ class CheckRecording(Recording):
         for output, seed in zip(outputs, seeds, strict=False):
             if not isinstance(output, torch.Tensor):
                 continue
-            local = getattr(output, "_local_tensor", output).detach()
-            factor = 1.0 if seed is None else getattr(seed, "_local_tensor", seed).detach()
+            local = survey.local_shard(output).detach()
+            factor = 1.0 if seed is None else survey.local_shard(seed).detach()
             if local.ndim == 0:
                 terms = self._operators.terms.terms_of(local)
                 self._piece_terms += [(term * factor).float() for term in terms]

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
+from collsafe._torch import survey
 from collsafe._torch.device import transfers
 
 __protected__ = False
@@ -84,7 +85,7 @@ def _first_signs(count: int) -> torch.Tensor:
 
 
 def _flat_values(gradient: torch.Tensor) -> torch.Tensor:
-    local: torch.Tensor = getattr(gradient, "_local_tensor", gradient).detach()
+    local = survey.local_shard(gradient).detach()
     if local.layout is not torch.strided:
         local = local.to_dense()
     if local.is_complex():

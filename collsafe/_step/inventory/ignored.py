@@ -55,6 +55,7 @@ def ids_of(things: Iterable[Any]) -> set[int]:
     torch = sys.modules.get("torch")
     if torch is None:
         return set()
+    from collsafe._torch import survey  # It imports torch.
 
     held = []
     for thing in things:
@@ -68,5 +69,5 @@ def ids_of(things: Iterable[Any]) -> set[int]:
                 held += list(state.values())
             held.append(getattr(thing, "optimizer", thing))  # It may only wrap the real one.
 
-    local_shards = [getattr(member, "_local_tensor", member) for member in held]  # Of DTensors.
+    local_shards = map(survey.local_shard, held)
     return {*map(id, held), *map(id, local_shards)}

@@ -108,7 +108,7 @@ class Marks:
 
 def _with_shard(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """The tensor and its local shard, if any. A DTensor and its shard count writes separately."""
-    shard = getattr(tensor, "_local_tensor", None)
-    if shard is None:
+    shard = survey.local_shard(tensor)
+    if shard is tensor:
         return (tensor,)
     return (tensor, shard)

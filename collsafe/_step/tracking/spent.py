@@ -31,10 +31,12 @@ class _Mark(NamedTuple):
 
     @classmethod
     def of(cls, gradient: torch.Tensor) -> _Mark:
-        return cls(weakref.ref(_local(gradient)), gradient._version)
+        # The shard, since torch cannot move a DTensor that has a weak reference.
+        return cls(weakref.ref(survey.local_shard(gradient)), gradient._version)
 
     def matches(self, gradient: torch.Tensor) -> bool:
-        return self.reference() is _local(gradient) and self.version == gradient._version
+        is_same_tensor = self.reference() is survey.local_shard(gradient)
+        return is_same_tensor and self.version == gradient._version
 
 
 @dataclass
@@ -98,9 +100,3 @@ class SpendingWatch:
 def _marks_of(optimizer: torch.optim.Optimizer) -> dict[int, _Mark]:
     pairs = with_gradients(survey.parameters_of(optimizer))
     return {id(weight): _Mark.of(gradient) for weight, gradient in pairs}
-
-
-def _local(gradient: torch.Tensor) -> torch.Tensor:
-    """A DTensor's shard, since torch cannot move a DTensor that has a weak reference."""
-    local: torch.Tensor = getattr(gradient, "_local_tensor", gradient)
-    return local

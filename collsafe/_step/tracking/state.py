@@ -153,12 +153,12 @@ class StepState(TargetState):
     def buffers(self) -> Iterable[torch.Tensor]:
         if self.surroundings is None:
             return super().buffers()
-        return self.surroundings.buffers()
+        return self.surroundings.baseline.buffers()
 
     def buffer_storages(self) -> Sequence[Any]:
         if self.surroundings is None:
             return super().buffer_storages()
-        return self.surroundings.buffers_at_entry()
+        return self.surroundings.baseline.buffers_at_entry()
 
     def ignored(self) -> Container[int]:
         return ids_of(self.ignore) if self.ignore else ()
@@ -166,12 +166,12 @@ class StepState(TargetState):
     def replaceable(self) -> set[int]:
         if self.surroundings is None:
             return super().replaceable()
-        return super().replaceable() | self.surroundings.put_back_ids()
+        return super().replaceable() | self.surroundings.baseline.put_back_ids()
 
     def outputs_at(
         self, addresses: Container[int]
     ) -> Iterable[tuple[torch.Tensor, torch.Tensor | None]]:
-        return () if self.surroundings is None else self.surroundings.outputs_at(addresses)
+        return () if self.surroundings is None else self.surroundings.sharing.outputs_at(addresses)
 
     def wrote(self, tensors: Sequence[torch.Tensor], alike_on: tuple[int, ...]) -> None:
         if self.surroundings is not None:
@@ -232,7 +232,7 @@ class StepState(TargetState):
         if not values_of(own_facts, KEPT):
             kinds.add(Learned.WEIGHTS)
         # A wrapper's broadcast of the buffers is not taken for a write.
-        if not (after_broadcast and self.surroundings.has_uncopied_buffers()):
+        if not (after_broadcast and self.surroundings.baseline.has_uncopied_buffers()):
             kinds.add(Learned.BUFFERS)
         return kinds
 

@@ -23,8 +23,9 @@ from collsafe._step.restore.loop import Loop
 from collsafe._step.restore.scaler import ScalerPart
 from collsafe._step.tracking import hooks, update_vote
 from collsafe._step.tracking.observer import BackwardCall, LoopObserver, Observer
+from collsafe._step.tracking.reach import Terms
 from collsafe._step.tracking.state import StepState
-from collsafe._step.tracking.surroundings import Surroundings, Terms
+from collsafe._step.tracking.surroundings import Surroundings
 from collsafe._step.tracking.update_vote import Voter
 from collsafe._torch import internals
 

@@ -15,6 +15,7 @@ from collsafe._step.tracking.observer import BackwardCall, Observer
 from collsafe._step.tracking.spent import SpendingWatch
 from collsafe._step.tracking.state import StepState
 from collsafe._step.tracking.tracker import tracker
+from collsafe._torch import survey
 
 __protected__ = True
 
@@ -87,7 +88,7 @@ class Window(Part, Observer):
 
 
 def _is_nonzero(gradient: torch.Tensor) -> torch.Tensor:
-    local: torch.Tensor = getattr(gradient, "_local_tensor", gradient)
+    local = survey.local_shard(gradient)
     if local.is_sparse:
         local = local._values()
     return local.any()
