@@ -14,7 +14,7 @@ from collsafe._protocol import timing
 from collsafe._protocol.diagnosis.looks import Look, Reminder, Stopwatch, Wait, is_busy_for_long
 from collsafe._protocol.messages import Answer, State
 from collsafe._protocol.text import duration, name_block, printable
-from collsafe._runtime import journal, processes
+from collsafe._runtime import journal, processes, progress
 from collsafe._runtime.block import Block
 from collsafe._runtime.cpython import frames, source
 from collsafe._runtime.job import Job
@@ -54,8 +54,9 @@ class Lookout:
             if effort != self._effort:
                 self._effort = effort
                 self._last_worked_at = now
+        is_waiting = wait.state in (State.EXIT, State.BLOCKED) or wait.holds_device
+        progress.note_look(is_waiting)
         if journal.is_on():
-            is_waiting = wait.state in (State.EXIT, State.BLOCKED) or wait.holds_device
             journal.sample(is_waiting)
 
         if blocks:

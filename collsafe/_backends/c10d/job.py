@@ -88,6 +88,8 @@ class TorchJob(Job):
         """The reference is weak, since the job is closed when the group is freed."""
         self.access = job_store.access(self.rank, self.system)
         self.process = ProcessRecord(self, world)
+        self.before_closing: list[Callable[[], None]] = []
+        """Called by ``close``, while the store and the journal can still be used."""
         self._on_close = on_close
         self._teams_by_key: dict[_TeamKey, TorchTeam] = {}
         """Changed only under the lock. Without the lock, take a copy or make a single lookup."""
@@ -218,6 +220,8 @@ class TorchJob(Job):
             self.closed = True
             self._on_close(self)
             ending.teardown_over()
+            for callback in self.before_closing:
+                callback()
 
             error = error_in_flight()
             causes = self.causes_of(error)
