@@ -85,6 +85,22 @@ FORGET_SEND_AFTER = 10.0
 TOTALS_INTERVAL = 900.0
 """How often the journal gets a rank's totals, in case it is killed."""
 
+# The status
+STATUS_INTERVAL = 10.0
+"""How often a rank writes its note unasked."""
+STATUS_LEASE = 60.0
+"""A rank that has not written for this long counts as dead, where nothing better can be known."""
+STATUS_WAIT = 1.0
+"""How long ``collsafe status`` waits for the ranks' answers."""
+STATUS_STACKS_WAIT = 2.5
+"""Replaces ``STATUS_WAIT`` when the stacks are asked for."""
+STATUS_PATIENCE = 8.0
+"""How long ``collsafe status`` waits for a file system that is slow, or hangs."""
+STUCK_AFTER = 10.0
+"""The least time without progress after which a job is called stuck."""
+WATCH_INTERVAL = 2.0
+"""The time between two questions of ``collsafe status --watch``."""
+
 # The store
 RELAY_WAIT = 1.0
 """After this long a rank asks the store itself, in case its host's relay was stopped."""
@@ -188,6 +204,10 @@ ORDER = (
     (LINGER + HOST_WAIT, FAREWELL_WAIT, "since a farewell may hold both"),
     (FAREWELL_WAIT, LAST_STEP_WAIT, "or a process that is ended would not finish its farewell"),
     (8 * STREAM_WAIT, READ_WAIT, "so that each of a device's usual queues is tried"),
+    (3 * TICK, STATUS_WAIT, "since an ask may take three ticks to reach a rank on another host"),
+    (WORKER_WAIT + 4 * TICK, STATUS_STACKS_WAIT, "or a silent worker would hide all stacks"),
+    (STATUS_STACKS_WAIT, STATUS_PATIENCE, "or a sound file system would seem to hang"),
+    (3 * STATUS_INTERVAL, STATUS_LEASE, "or one slow write would make a rank pass for dead"),
     (RENEW_LEASE, LEASE, "or a rank that lives would lose its store"),
     (MPI_VOTE_SETTLED, MPI_FIRST_CALL, "so that the first call can prove a deadlock"),
     (MPI_SETTLED, GRACE, "so that a rank which nothing can release consents to the abort in time"),

@@ -18,6 +18,7 @@ from collsafe._runtime import journal, processes, progress
 from collsafe._runtime.block import Block
 from collsafe._runtime.cpython import frames, source
 from collsafe._runtime.job import Job
+from collsafe._runtime.sightings import Sightings
 from collsafe._runtime.system import AwakeClock
 from collsafe._runtime.thread_state import ThreadState
 from collsafe._settings import log
@@ -31,6 +32,7 @@ class Lookout:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.clock = AwakeClock(job.system)
+        self.sightings = Sightings()
         self._stopwatch = Stopwatch()
         self._reminder = Reminder()
         self._effort: object = None
@@ -65,7 +67,9 @@ class Lookout:
             timeout = wait.timeout or self._job.ambient_timeout
         if timeout is not None and idle > timing.TICK:  # A healthy step is spared this lookup.
             timeout = self._job.lengthened(timeout)
-        return Look(now, wait, idle, still, timeout, bool(thread.blocks), thread.broken)
+        look = Look(now, wait, idle, still, timeout, bool(thread.blocks), thread.broken)
+        self.sightings.add(look, thread.moves)
+        return look
 
     def answer(
         self, thread: ThreadState, blocks: Sequence[Block], look: Look, call: int, **more: Any

@@ -21,6 +21,7 @@ _EXIT_STATUS = 49
 
 _ENDED_STATES = (b"Z", b"X")
 """The states of a zombie and of a dead process."""
+_STOPPED_STATES = (b"T", b"t")
 _UNKNOWN = ""
 
 
@@ -33,6 +34,12 @@ def machine() -> str:
     except OSError:
         return _UNKNOWN
     return f"{boot_id}-{pid_namespace}"
+
+
+def is_same_kernel(other_machine: str) -> bool:
+    """Whether a process with that ``machine()`` runs on this host, if only in another container."""
+    boot_id = machine().rpartition("-")[0]
+    return bool(boot_id) and boot_id == other_machine.rpartition("-")[0]
 
 
 def start_time(pid: int) -> str | None:
@@ -50,6 +57,12 @@ def start_time(pid: int) -> str | None:
 def is_gone(pid: int, started: str) -> bool:
     """Whether the process that had this id and start time has certainly ended."""
     return start_time(pid) not in (_UNKNOWN, started)
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether Ctrl-Z, a scheduler or gdb has stopped the process."""
+    fields = _stat_fields(str(pid))
+    return bool(fields and fields[_STATE] in _STOPPED_STATES)
 
 
 def status(pid: int, started: str) -> int:

@@ -40,6 +40,7 @@ class TeamLookout:
         self._operations = operations
         self._access = access
         self._lookout = Lookout(team.job)
+        self.sightings = self._lookout.sightings
         self._offline = Offline(team.machine)
         self.clock = self._lookout.clock
         """A clock that leaves out the time for which the job was suspended."""

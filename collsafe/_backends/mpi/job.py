@@ -73,6 +73,8 @@ class MpiJob(Job):
 
         The tuple is replaced under the lock and never altered, so any thread can loop over it.
         """
+        self.world_id: int | None = None
+        """The id of the first control communicator of all ranks, which no other job has."""
         self.owner = ThreadState(self.system.waker())
         """The thread of the blocks.
 
@@ -125,6 +127,8 @@ class MpiJob(Job):
         control.join(lambda request: self.wait(request.Test, wait))
         with self.lock:
             self.controls += (control,)
+        if self.world_id is None and len(control.ranks) == self.size:
+            self.world_id = control.id
 
     def wait(
         self, is_done: Callable[[], object], wait: MpiWait, check: Callable[[], None] | None = None

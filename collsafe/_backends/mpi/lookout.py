@@ -27,6 +27,7 @@ class MpiLookout:
     def __init__(self, job: MpiJob) -> None:
         self._job = job
         self._lookout = Lookout(job)
+        self.sightings = self._lookout.sightings
         self._unguarded = UnguardedCallDetector()
 
     def now(self) -> float:

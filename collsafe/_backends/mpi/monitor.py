@@ -58,6 +58,7 @@ class MpiMonitor(Monitor):
         super().__init__(job)
         self.waker = job.monitor_waker
         self._lookout = MpiLookout(job)
+        self.sightings = self._lookout.sightings
         self._is_stopped = False
 
         self._reading = threading.Lock()
