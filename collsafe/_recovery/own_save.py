@@ -62,7 +62,8 @@ def plan(save: Callable[[RescueInfo], object], to: Path, info: RescueInfo) -> st
         number = _highest_number(to) + 1
         while not staging.rename_unless_taken(written, to / f"rescued-{number}"):
             number += 1  # Another saver was faster.
-        return Saved(f"saved the state after {info.updates} updates in {to / f'rescued-{number}'}")
+        final = to / f"rescued-{number}"
+        return Saved(f"saved the state after {info.updates} updates in {final}", str(final))
 
     return staging.Plan(to, write, publish, is_sharded=info.together)
 

@@ -15,7 +15,6 @@ import contextlib
 import functools
 import math
 import os
-import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -368,18 +367,11 @@ class Rescuer:
 
     def _record(self, outcome: SaveOutcome, seconds: float) -> None:
         log.warning("collsafe: %s", outcome.text)
-        if journal.is_on():
-            journal.record(
-                "rescue",
-                {self._team.rank: socket.gethostname()},
-                cause="rescue",
-                message=outcome.text,
-                seconds_lost=round(seconds, 3),
-            )
+        journal.rescue(outcome.status.value, outcome.path, outcome.text, seconds)
 
 
 def _saved(who: str, saved: Saved) -> SaveOutcome:
-    return SaveOutcome(SaveStatus.SAVED, printable(f"{who} {saved.description}."))
+    return SaveOutcome(SaveStatus.SAVED, printable(f"{who} {saved.description}."), saved.path)
 
 
 def _remains(how: object, name: str) -> Path | None:

@@ -36,6 +36,7 @@ class Saved:
 
     description: str
     """The words that follow the rank in a sentence, as in "saved out/checkpoint-7"."""
+    path: str
     is_new: bool = True
     """False if it was there already."""
 
@@ -62,6 +63,8 @@ class SaveOutcome:
     status: SaveStatus
     text: str
     """A sentence for the error, the log and the journal. No code looks into it."""
+    path: str = ""
+    """Where the checkpoint is. Only a rank that took part in the save knows."""
 
     @classmethod
     def nothing_saved(cls, rank: int, flaw: str) -> SaveOutcome:

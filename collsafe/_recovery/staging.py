@@ -136,7 +136,7 @@ def on_every_rank(
             return {json.dumps({"failure": failure}): 1.0}
         if result is None:
             return {}
-        return {json.dumps({"saved": [result.description, result.is_new]}): 1.0}
+        return {json.dumps({"saved": [result.description, result.path, result.is_new]}): 1.0}
 
     sums = add_up(team, name, report, timeout)
     reports = {summed.first: json.loads(str(key)) for key, summed in sums.items()}
@@ -147,8 +147,8 @@ def on_every_rank(
             raise RankError(f"rank {rank} raised {type_name} in {name}: {message}", [failure])
     if not reports:
         return None
-    description, is_new = reports[min(reports)]["saved"]
-    return Saved(str(description), bool(is_new))
+    description, path, is_new = reports[min(reports)]["saved"]
+    return Saved(str(description), str(path), bool(is_new))
 
 
 class _Stage:

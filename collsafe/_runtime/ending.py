@@ -63,11 +63,15 @@ def end_process(text: str) -> NoReturn:
     def write_text() -> None:
         os.write(_STDERR, f"{text}\n".encode(errors="backslashreplace"))
 
+    def close_journal() -> None:
+        journal.close(getattr(sys, "last_value", None), forced_by=text.removeprefix("collsafe: "))
+
     _try_within(timing.FLUSH_WAIT, flush_streams)
     _try_within(timing.FLUSH_WAIT, write_text)
+    # This comes first, since MPI's last step does not return.
+    _try_within(timing.LAST_STEP_WAIT, close_journal)
     for step in before_exit.copy():
         _try_within(timing.LAST_STEP_WAIT, step)
-    _try_within(timing.LAST_STEP_WAIT, lambda: journal.close(None))
     os._exit(EXIT_STATUS)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from collsafe._protocol.sums import Key
 from collsafe._recovery.exchange import add_up
-from collsafe._runtime import signals
+from collsafe._runtime import journal, signals
 from collsafe._runtime.team import Team
 
 
@@ -37,6 +37,8 @@ class Stopper:
         lowest = signal.Signals(min(int(number) for number in received))
         # Otherwise the signals would go to the earlier handlers when the loop ends.
         self._held.received.clear()
+        is_first = self._team.rank == self._team.ranks[0]
+        journal.stopping(lowest.name, f"{lowest.name} has ended the loop", is_writer=is_first)
         return lowest
 
     def _received_here(self) -> dict[Key, float]:

@@ -22,14 +22,14 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 OOM = torch.OutOfMemoryError
 
 
-def records(folder, totals=False):
+def records(folder, but=("start", "totals", "exit")):
     found = [
         json.loads(line)
         for path in folder.glob("*.jsonl")
         for line in path.read_text().splitlines()
     ]
     return sorted(
-        (each for each in found if totals or each["kind"] != "totals"),
+        (each for each in found if each["kind"] not in but),
         key=lambda each: each["time"],
     )
 
@@ -44,7 +44,7 @@ def test_each_incident_is_written_once_and_a_healthy_step_writes_nothing(backend
         os.environ["COLLSAFE_JOURNAL"], rank = f" {tmp_path / 'new'} ", dist.get_rank()
         stack = Plain(ddp())
         for number in range(4):
-            assert number > 2 or not list(tmp_path.iterdir())
+            assert number > 2 or not records(tmp_path / "new")
             for attempt in collsafe.attempts(
                 stack.model, retry=OOM, tries=2, skip=OOM, name="step"
             ):

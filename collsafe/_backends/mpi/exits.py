@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import sys
-import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
 
 from mpi4py import MPI
 
-from collsafe._runtime import patches
+from collsafe._runtime import exit_calls, patches
 
 __protected__ = True
 
@@ -51,7 +48,7 @@ class ExitWatch:
         # atexit lets go of its hooks' arguments only once all hooks have run.
         atexit.register(exit_hook, _CalledWhenFreed(lambda: after_all_hooks(self._error())))
 
-        patches.replace(patches.Patch.EXIT, sys, "exit", self._wrap_exit)
+        exit_calls.listen(self._note_exit)
         if hasattr(MPI, "_set_abort_status"):
             patches.replace(patches.Patch.EXIT, MPI, "_set_abort_status", self._wrap_set_status)
 
@@ -59,17 +56,8 @@ class ExitWatch:
         """The uncaught exception or the failing ``sys.exit`` that the program ends on."""
         return getattr(sys, "last_value", self._failing_exit)
 
-    def _wrap_exit(self, original: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
-        """Record the status given to ``sys.exit``, which an exit hook cannot see otherwise."""
-
-        @functools.wraps(original)
-        def exit(status: Any = None, /) -> NoReturn:
-            # In any other thread the call ends only that thread.
-            if threading.current_thread() is threading.main_thread():
-                self._failing_exit = SystemExit(status) if status else None
-            original(status)
-
-        return exit
+    def _note_exit(self, status: object) -> None:
+        self._failing_exit = SystemExit(status) if status else None
 
     def _wrap_set_status(self, original: Callable[[int], None]) -> Callable[[int], None]:
         def set_status(status: int) -> None:

@@ -1,11 +1,16 @@
 """The record of incidents, for ``COLLSAFE_JOURNAL`` and ``on_incident``.
 
 An *incident* is anything that costs a job time: a skip, a retry, a long wait, a rescue, its end.
-Each becomes one record, which goes to this process's file and to the listeners. A healthy step
-writes nothing. docs/journal-format.md has the format.
+Each becomes one record, which goes to this process's file and to the listeners. The file also gets
+the rank's ``start``, its ``totals`` and its ``exit``, which are no incidents. A healthy step writes
+nothing. docs/journal-format.md has the format.
+
+To add a kind of incident, call ``record`` with its name and any fields of its own, and give it a
+row in that page. The report shows it as it is, or as ``collsafe.cli.report.kinds`` says.
 
 This file decides what is recorded, and by which rank. ``history`` has what a process counts between
-records, ``records`` their fields, ``file`` the writing, and ``alerts`` the listeners.
+records, ``records`` their fields, ``file`` the writing, and ``alerts`` the listeners. ``endings``
+and ``program`` find out how the process ends.
 """
 
 from __future__ import annotations
@@ -13,6 +18,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import multiprocessing.util
 import os
 import socket
 import sys
@@ -22,22 +28,24 @@ from typing import Any
 
 from collsafe import _settings
 from collsafe._protocol import report, timing
-from collsafe._protocol.causes import causes_of, verdict_of
 from collsafe._protocol.messages import Verdict
-from collsafe._runtime import launchers
-from collsafe._runtime.journal import alerts, records
+from collsafe._runtime import exit_calls, launchers
+from collsafe._runtime.journal import alerts, endings, program, records
 from collsafe._runtime.journal.alerts import Listener as Listener
 from collsafe._runtime.journal.alerts import listeners as listeners
+from collsafe._runtime.journal.endings import Ending, How
 from collsafe._runtime.journal.file import JournalFile
 from collsafe._runtime.journal.history import RunHistory
 from collsafe._runtime.journal.records import MEMORY as MEMORY
 from collsafe._runtime.journal.records import VERSION as VERSION
-from collsafe._runtime.link_errors import link_error
+from collsafe._runtime.signals import sigterm
 
 __protected__ = True
 
 _history = RunHistory(job="", rank=0, size=1)
 """The present run. Until ``join`` is called, this is a placeholder with no job name."""
+_trainer_step: int | None = None
+"""A trainer's own number for the step that is running. It is kept without a journal too."""
 
 
 def is_on() -> bool:
@@ -50,31 +58,52 @@ def is_on() -> bool:
 
 def join(job: str, rank: int, size: int) -> None:
     """Begin a new run. ``job`` is a name that all its ranks share, and that no other job has."""
-    global _history
-    _history = RunHistory(job, rank, size)
-    _close_at_exit()
+    earlier = _history
+    if earlier.pid == os.getpid() and earlier.ending is None:
+        # The process has run blocks by itself, or on another back end, and now goes on in this job.
+        _write_exit(earlier, endings.FINISHED, continued_as=job)
+    _begin_run(RunHistory(job, rank, size))
+    _open_file(_history)
 
 
 def run() -> RunHistory:
     """The present run. A process that has joined no job, or is a forked child, begins its own."""
     if not _history.job or _history.pid != os.getpid():
         place = launchers.launched_as() or launchers.ALONE
-        join(os.urandom(6).hex(), place.rank, place.size)
+        # A child of a process that has a run, such as a loader's worker, is no job of its own.
+        is_job = not _history.job
+        _begin_run(RunHistory(os.urandom(6).hex(), place.rank, place.size, is_job))
     return _history
 
 
-def begin_step(number: int | None = None) -> bool:
-    """Note the start of a step. ``number`` is given where a trainer has a count of its own.
+def _begin_run(history: RunHistory) -> None:
+    global _history
+    _history = history
+    _close_at_exit(history.pid)
+
+
+def begin_step(number: int | None = None, trainer_step: int | None = None) -> bool:
+    """Note the start of a step.
+
+    ``number`` is given where a trainer has a count of its own. ``trainer_step`` is the number under
+    which the trainer is going to log the step.
 
     Returns whether ``end_step`` must follow. That is not needed inside another step, or when the
     journal is off.
     """
+    global _trainer_step
+    if trainer_step is not None:
+        _trainer_step = trainer_step
     if not is_on():
         return False
     history = run()
     if history.is_in_step:
         return False
+    if history.file is None:
+        _open_file(history)
+    history.exit_request = None  # If there was one, the program has caught it.
     history.is_in_step = True
+    history.trainer_step = trainer_step
     history.step_number = history.finished_steps if number is None else number
     history.lost_since = time.monotonic()
     history.shapes = {}
@@ -83,10 +112,17 @@ def begin_step(number: int | None = None) -> bool:
 
 def end_step(counts: bool = True) -> None:
     """Note the end of a step. Pass ``counts=False`` if the step is going to be tried again."""
+    global _trainer_step
+    _trainer_step = None
     if counts and _history.is_in_step:
         _history.finished_steps += 1
     _history.is_in_step = False
     _history.lost_since = None
+
+
+def name_trainer_step() -> str:
+    """The end of a log line, such as `` (the trainer's step 12)``. Empty without a trainer."""
+    return "" if _trainer_step is None else f" (the trainer's step {_trainer_step})"
 
 
 def sample(is_waiting: bool) -> None:
@@ -111,12 +147,14 @@ def failure(verdict: Verdict, outcome: str | None = None) -> None:
     """
     history = run()
     ends_job = bool(verdict.problem)
-    if ends_job and history.has_ended:
+    if ends_job and history.fatal is not None:
         return
     seconds_lost = history.take_lost_seconds()
-    history.has_incident = True
+    ending = endings.of_verdict(verdict)
     if ends_job:
-        history.has_ended = True
+        history.fatal = ending
+    elif ending.how is not How.ERROR:
+        history.exit_request = ending
     if _is_writer(verdict):
         kind = outcome or records.kind_of(verdict)
         fields = records.describe(verdict, history.rank)
@@ -162,74 +200,160 @@ def record(kind: str, hosts: Mapping[int, str] | None = None, **fields: Any) -> 
     ``hosts`` are the ranks that it is about, each with its host. ``fields`` replace the defaults.
     """
     history = run()
-    history.has_incident = True
     entry = records.incident(history, kind, hosts or {}) | fields
     _append(history, entry, is_final=bool(entry["ended"]) or kind == "rescue")
     alerts.tell_listeners(entry)
 
 
+def rescue(saved: str, path: str, text: str, seconds_lost: float = 0.0) -> None:
+    """Record how this rank's save went. ``saved`` is the value of a ``SaveStatus``."""
+    if not is_on():
+        return
+    record(
+        "rescue",
+        {run().rank: socket.gethostname()},
+        cause="rescue",
+        message=text,
+        seconds_lost=round(seconds_lost, 3),
+        saved=saved,
+        path=path and os.path.abspath(path),
+    )
+
+
+# The file
+
+
 def _write_totals() -> None:
-    """Record how long this rank has waited. A run with nothing to tell leaves no file."""
+    """Record how long this rank has waited. That also shows how long a killed job has lived."""
     history = run()
     history.totalled_at = time.monotonic()
-    if _settings.latest.journal and (history.has_incident or history.has_waited_notably()):
+    if history.file is not None:
         _append(history, records.totals(history), is_final=True)
 
 
 def _append(history: RunHistory, entry: dict[str, Any], *, is_final: bool) -> None:
+    file = _open_file(history)
+    if file is not None:
+        with contextlib.suppress(ValueError):  # A peer's figures may hold a NaN, which JSON cannot.
+            file.append(entry, is_final=is_final)
+
+
+def _open_file(history: RunHistory) -> JournalFile | None:
+    """The run's file, if a journal is kept. A new one begins with the ``start`` record."""
     folder = _settings.latest.journal
     if not folder:
-        return
+        return None
     if history.file is None or history.file.folder != folder:
         history.file = JournalFile(folder, socket.gethostname(), history.rank)
-    with contextlib.suppress(ValueError):  # A peer's figures may hold a NaN, which JSON cannot.
-        history.file.append(entry, is_final=is_final)
+        if history.is_job:
+            _watch_for_end(history)
+            history.file.append(records.start(history), is_final=True)
+    return history.file
 
 
 # The end
 
 
-def close(error: BaseException | None) -> None:
-    """Write this process's last records. ``error`` is the error that it ends on, if any."""
-    history = _history
-    if not is_on() or history.is_closed:
+def _watch_for_end(history: RunHistory) -> None:
+    """Prepare for the ways to end that an exit hook does not see by itself."""
+    history.main_frame = program.MainFrame()
+    exit_calls.listen(note_exit)
+    if os.name == "posix":
+        sigterm.defer(terminated, is_last=True)
+
+
+def note_exit(status: object) -> None:
+    """Note that the program has asked to exit, with this argument of ``SystemExit``."""
+    with contextlib.suppress(Exception):  # The argument is the user's, and may be anything.
+        _history.exit_request = endings.of_exit_call(status, sys.exc_info()[1], _history.rank)
+
+
+def stopping(signal_name: str, message: str, *, is_writer: bool) -> None:
+    """Note that the job stops for ``stop_on``. Every rank calls this, and one ``is_writer``."""
+    if not is_on():
         return
+    run().stop = Ending(How.STOPPED, signal_name, message)
+    if is_writer:  # Record it now, since the launcher may not wait for the save.
+        record("end", cause=signal_name, message=message, ended=True, how=How.STOPPED.value)
+
+
+def close(error: BaseException | None, forced_by: str = "") -> None:
+    """Write the run's last records, as its process group or its process ends.
+
+    ``error`` is the error that it ends on, if any. ``forced_by`` is the reason, if collsafe itself
+    is ending the process.
+    """
+    history = _history
     if not history.job or history.pid != os.getpid():
         return  # This process has begun no run.
-    history.is_closed = True
-    if error is not None and not history.has_ended:
-        _record_last_error(error, history.rank)
-    _write_totals()
+    sigterm.forget(terminated)
+    if not is_on():
+        return
+
+    if error is not None:
+        ending = endings.of_error(error, history.rank)
+    elif forced_by:
+        ending = Ending(How.ERROR, message=forced_by)
+    else:
+        ending = history.ending_without_error()
+
+    if history.ending is not None:
+        # A program goes on after ``destroy_process_group``, and may yet fail.
+        is_failure = ending not in (endings.FINISHED, endings.UNSEEN_EXIT)
+        if history.ending != endings.FINISHED or not is_failure:
+            return
+    if history.fatal is None:
+        _record_last_error(ending, history.rank)
+    _write_exit(history, history.explain(ending, was_terminated=sigterm.has_come()))
 
 
-def _record_last_error(error: BaseException, rank: int) -> None:
-    verdict = verdict_of(error)
-    if verdict is not None:
-        # The failure has its record already. This one says that nothing has caught it.
-        if _is_writer(verdict):
-            record("end", **records.describe(verdict, rank), ended=True)
-    elif link_error(error) is None:
+def _record_last_error(ending: Ending, rank: int) -> None:
+    verdict = ending.verdict
+    if verdict is None:
+        return
+    if not ending.is_shared:
         # The error was raised outside any block, so only this rank knows of it.
-        verdict = Verdict(causes_of(error, rank, socket.gethostname()))
         record("error", **records.describe(verdict, rank), ended=True)
+    elif _is_writer(verdict):
+        # The failure has its record already. This one says that nothing has caught it.
+        record("end", **records.describe(verdict, rank), ended=True)
 
 
 def terminated() -> None:
     """Write the last records, since SIGTERM is about to end the process."""
     history = run()
-    if history.rank == 0 and not history.has_ended and not history.is_closed:
-        record("end", cause="SIGTERM", message="the job was sent SIGTERM", ended=True)
-    _write_totals()
+    if history.ending is not None:
+        return
+    ending = history.explain(endings.TERMINATED, was_terminated=True)
+    if history.rank == 0 and ending == endings.TERMINATED:
+        record("end", cause=ending.cause, message=ending.message, ended=True, how=ending.how.value)
+    _write_exit(history, ending)
+
+
+def _write_exit(history: RunHistory, ending: Ending, **fields: Any) -> None:
+    history.ending = ending
+    if history.file is not None and history.is_job:
+        _append(history, records.totals(history), is_final=True)
+        _append(history, records.exit(history, ending) | fields, is_final=True)
 
 
 @functools.cache
-def _close_at_exit() -> None:
-    """Have ``close`` called at exit. The cache makes this happen only once."""
+def _close_at_exit(pid: int) -> None:
+    """Have ``close`` called at exit. The cache makes this happen only once in a process."""
 
     def close_on_uncaught_error() -> None:
         if hasattr(sys, "ps1"):
+            _history.main_frame = None
             close(None)  # At a prompt, the last error is not what has ended the program.
         else:
             close(getattr(sys, "last_value", None))
+        # The program's variables are to be freed when they always are.
+        _history.main_frame = None
+
+    def close_child() -> None:
+        close(sys.exc_info()[1])
 
     atexit.register(close_on_uncaught_error)
+    if multiprocessing.parent_process() is not None:
+        # A child of ``multiprocessing`` may exit without running the hooks of ``atexit``.
+        multiprocessing.util.Finalize(None, close_child, exitpriority=0)

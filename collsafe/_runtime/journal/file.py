@@ -25,7 +25,7 @@ _MIB = 1 << 20
 MAX_BYTES = 10 * _MIB
 _RESERVED_BYTES = 1 * _MIB
 """Room beyond the limit, for the records of the job's end."""
-_MAX_TRACEBACKS_PER_CAUSE = 10
+_MAX_TRACEBACKS_PER_PLACE = 10
 _MAX_QUEUED_LINES = 1000
 
 
@@ -46,8 +46,8 @@ class JournalFile:
         self._path = os.path.join(os.path.abspath(os.path.expanduser(folder)), f"{safe_name}.jsonl")
 
         self._bytes_accepted = 0
-        self._counts: collections.Counter[tuple[object, object]] = collections.Counter()
-        """How many records there have been of each kind and cause."""
+        self._counts: collections.Counter[tuple[object, ...]] = collections.Counter()
+        """How many records there have been of each kind, cause and place."""
         self._queue: collections.deque[bytes] = collections.deque(maxlen=_MAX_QUEUED_LINES)
         self._writing = threading.Lock()
         """Held for the one thread that writes, and that may be stuck in the file system."""
@@ -60,9 +60,9 @@ class JournalFile:
         Raises:
             ValueError: The record holds a number that JSON cannot.
         """
-        kind_and_cause = (record["kind"], record.get("cause"))
-        self._counts[kind_and_cause] += 1
-        if self._counts[kind_and_cause] > _MAX_TRACEBACKS_PER_CAUSE and not is_final:
+        sort = (record["kind"], record.get("cause"), record.get("place"))
+        self._counts[sort] += 1
+        if self._counts[sort] > _MAX_TRACEBACKS_PER_PLACE and not is_final:
             record = {**record, "traceback": ""}
         line = json.dumps(record, allow_nan=False).encode() + b"\n"
 

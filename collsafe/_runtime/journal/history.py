@@ -6,11 +6,12 @@ import os
 import time
 
 from collsafe._protocol import timing
+from collsafe._runtime.journal import endings
+from collsafe._runtime.journal.endings import Ending, How
 from collsafe._runtime.journal.file import JournalFile
+from collsafe._runtime.journal.program import MainFrame
 
 __protected__ = True
-
-_NOTABLE_WAITING_SHARE = 0.1
 
 
 class RunHistory:
@@ -19,10 +20,12 @@ class RunHistory:
     Times are those of ``time.monotonic``.
     """
 
-    def __init__(self, job: str, rank: int, size: int) -> None:
+    def __init__(self, job: str, rank: int, size: int, is_job: bool = True) -> None:
         self.job = job
         self.rank = rank
         self.size = size
+        self.is_job = is_job
+        """False in a helper process of a job, whose start and end are not recorded."""
         self.pid = os.getpid()
         self.began_at = time.monotonic()
         self.file: JournalFile | None = None
@@ -32,6 +35,8 @@ class RunHistory:
         self.is_in_step = False
         self.step_number: int | None = None
         """The number of the present step, or of the last one."""
+        self.trainer_step: int | None = None
+        """The number that a trainer logs for that step."""
         self.shapes: dict[str, list[int]] = {}
         """The shapes of the present batch's tensors, for the record of running out of memory."""
 
@@ -43,11 +48,16 @@ class RunHistory:
         self.totalled_at = self.began_at
         """When the totals were last due."""
 
-        # What has been recorded
-        self.has_incident = False
-        self.has_ended = False
-        """Whether a failure has ended the job."""
-        self.is_closed = False
+        # The end
+        self.main_frame: MainFrame | None = None
+        self.fatal: Ending | None = None
+        """The failure that has ended the job, whatever the program does about it."""
+        self.stop: Ending | None = None
+        """Set once the ranks have agreed to stop for a signal."""
+        self.exit_request: Ending | None = None
+        """The latest ``sys.exit`` or Ctrl-C that was seen. The program may have caught it."""
+        self.ending: Ending | None = None
+        """What the last ``exit`` record has said."""
 
     def sample(self, now: float, is_waiting: bool) -> None:
         """Count the time since the last sample as spent waiting, if the rank is waiting now."""
@@ -56,11 +66,6 @@ class RunHistory:
         if is_waiting:
             # A long gap means that the job was suspended.
             self.seconds_waiting += min(gap, timing.LONGEST_GAP)
-
-    def has_waited_notably(self) -> bool:
-        """Whether the time spent waiting, up to ``totalled_at``, deserves a record by itself."""
-        elapsed = self.totalled_at - self.began_at
-        return self.seconds_waiting >= max(timing.FIRST_CALL, _NOTABLE_WAITING_SHARE * elapsed)
 
     def take_lost_seconds(self, waited: float = 0.0) -> float:
         """The time that an incident has cost, less what earlier records have accounted for.
@@ -81,3 +86,21 @@ class RunHistory:
         else:
             lost = now - since
         return round(lost, 3)
+
+    def ending_without_error(self) -> Ending:
+        """How the program has ended, given that no uncaught error is to be seen."""
+        if self.main_frame is not None and self.main_frame.was_left_early():
+            return self.exit_request or endings.UNSEEN_EXIT
+        return endings.FINISHED
+
+    def explain(self, ending: Ending, *, was_terminated: bool) -> Ending:
+        """The reason behind ``ending``, such as the signal for which the program has exited."""
+        if self.fatal is not None:
+            ending = self.fatal
+        if ending.how is How.ERROR:
+            return ending
+        if self.stop is not None:
+            return self.stop
+        if was_terminated and ending.how is How.EXIT:
+            return endings.TERMINATED
+        return ending

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import socket
 import time
 from collections.abc import Mapping
@@ -14,6 +15,9 @@ from typing import Any
 
 from collsafe._protocol.messages import Cause, Verdict
 from collsafe._protocol.text import clip, first_line
+from collsafe._runtime import launchers, processes
+from collsafe._runtime.journal import program, tracebacks
+from collsafe._runtime.journal.endings import Ending
 from collsafe._runtime.journal.history import RunHistory
 
 __protected__ = True
@@ -40,7 +44,7 @@ def incident(history: RunHistory, kind: str, hosts: Mapping[int, str]) -> dict[s
     ranks = sorted(hosts)
     return {
         **_header(history, kind),
-        "step": history.step_number,
+        **_step_fields(history),
         "block": "",
         "ranks": ranks,
         "hosts": [hosts[rank] for rank in ranks],
@@ -56,6 +60,36 @@ def incident(history: RunHistory, kind: str, hosts: Mapping[int, str]) -> dict[s
 def totals(history: RunHistory) -> dict[str, Any]:
     """The record of how long this rank has waited for others."""
     return {**_header(history, "totals"), "waiting": round(history.seconds_waiting, 3)}
+
+
+def start(history: RunHistory) -> dict[str, Any]:
+    """The first record of a rank. It names the process, so that a reader can look for it."""
+    restarts = launchers.torchrun_restart_count()
+    return {
+        **_header(history, "start"),
+        "program": first_line(program.name(), _MAX_LINE_CHARACTERS),
+        "restart": int(restarts) if restarts.isdecimal() else 0,
+        "slurm_job": os.environ.get("SLURM_JOB_ID", ""),
+        "pid": history.pid,
+        "pid_started": processes.start_time(history.pid) or "",
+        "machine": processes.machine(),
+    }
+
+
+def exit(history: RunHistory, ending: Ending) -> dict[str, Any]:
+    """The last record of a rank."""
+    return {
+        **_header(history, "exit"),
+        **_step_fields(history),
+        "how": ending.how.value,
+        "status": ending.status,
+        "cause": ending.cause,
+        "message": first_line(ending.message, _MAX_LINE_CHARACTERS),
+    }
+
+
+def _step_fields(history: RunHistory) -> dict[str, int | None]:
+    return {"step": history.step_number, "trainer_step": history.trainer_step}
 
 
 def _header(history: RunHistory, kind: str) -> dict[str, Any]:
@@ -105,6 +139,7 @@ def describe(verdict: Verdict, rank: int) -> dict[str, Any]:
         "cause": first_cause.type_name,
         "message": first_line(first_cause.message, _MAX_LINE_CHARACTERS),
         "traceback": clip(first_cause.traceback, _MAX_TRACEBACK_CHARACTERS),
+        "place": tracebacks.place_of(first_cause.traceback),
         "problem": first_line(problem, _MAX_LINE_CHARACTERS),
         **_memory_fields(verdict, first_cause.ranks[0]),
     }

@@ -98,15 +98,20 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def defer(callback: Callable[[], object]) -> None:
+def defer(callback: Callable[[], object], *, is_last: bool = False) -> None:
     """Have ``callback`` run before SIGTERM ends the process.
 
     It runs in a thread of collsafe's, and must return within a bounded time. Of several callbacks,
-    the latest runs first.
+    the latest runs first, unless it ``is_last``.
     """
     if callback not in _deferral.callbacks:
-        _deferral.callbacks.append(callback)
+        _deferral.callbacks.insert(0 if is_last else len(_deferral.callbacks), callback)
     _deferral.install()
+
+
+def has_come() -> bool:
+    """Whether a SIGTERM is being put off."""
+    return _deferral.has_signal_come
 
 
 def forget(callback: Callable[[], object]) -> None:

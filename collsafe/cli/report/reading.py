@@ -67,7 +67,7 @@ class Journal:
         # record the job's end, and only the first of those records is kept.
         endings: set[tuple[str, str]] = set()
         for record in self.records:
-            if record.kind in ("totals", "end"):
+            if record.kind in ("start", "totals", "end", "exit"):
                 continue
             if record.ended:
                 if (record.job, record.kind) in endings:

@@ -160,7 +160,7 @@ class Checkpoints:
                 checkpoints.replace(written, self._published[step])
             else:
                 self._published[step] = checkpoints.publish(written, usual)
-            return Saved(f"saved {self._published[step]}")
+            return Saved(f"saved {self._published[step]}", str(self._published[step]))
 
         return Plan(usual.parent, write_into, publish, is_sharded=_writes_shards(trainer.strategy))
 

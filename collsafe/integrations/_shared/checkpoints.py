@@ -35,7 +35,7 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
 
 def publish_weights(written: Path, folder: Path) -> Saved:
     final = publish(written, folder / written.name)
-    return Saved(f"saved the weights in {final}. They are no full checkpoint")
+    return Saved(f"saved the weights in {final}. They are no full checkpoint", str(final))
 
 
 def free_name(usual: Path) -> Path:

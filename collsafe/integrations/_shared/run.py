@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import secrets
 import signal
-import socket
 from collections.abc import Iterator
 
+from collsafe._protocol.causes import message_of
 from collsafe._protocol.sums import Key
-from collsafe._protocol.text import printable
+from collsafe._protocol.text import first_line, printable
 from collsafe._recovery import staging
 from collsafe._recovery.block import StepBlock
 from collsafe._recovery.exchange import add_up, team_of
 from collsafe._recovery.rescuer import Rescuer
+from collsafe._recovery.saving import SaveStatus
 from collsafe._runtime import journal
 from collsafe._runtime.signals import HeldSignals
 from collsafe._settings import log
@@ -90,25 +91,32 @@ class Run:
         number = min(map(int, received))
         self.stop_signal = signal.Signals(number)
         self._stop_token = f"{received[number].total:.0f}"
-        if team.rank == team.ranks[0]:
-            name = self.stop_signal.name
-            message = f"{name} has come, so all ranks write a checkpoint and stop after step {step}"
+        name = self.stop_signal.name
+        message = f"{name} has come, so all ranks write a checkpoint and stop after step {step}"
+        is_first = team.rank == team.ranks[0]
+        if is_first:
             log.warning("collsafe: %s.", message)
-            if journal.is_on():  # Record it now, since the launcher may not wait for the save.
-                journal.record("end", cause=name, message=message, ended=True)
+        journal.stopping(name, message, is_writer=is_first)
 
     def save_for_stop(self, target: object, plan: staging.Plan) -> None:
         """Write a stop's checkpoint. Every rank calls it, and a failure on any raises on all."""
         team = team_of(target)
         self._stop_saves += 1
         name = f"{self._stop_token}-{self._stop_saves}"
-        saved = staging.save_together(plan, name, team, self._options.seconds)
-        if saved.is_new and team.rank == team.ranks[0]:
+        is_first = team.rank == team.ranks[0]
+        try:
+            saved = staging.save_together(plan, name, team, self._options.seconds)
+        except Exception as trouble:
+            if is_first:
+                text = f"The stop's save failed: {first_line(message_of(trouble))}"
+                journal.rescue(SaveStatus.FAILED.value, "", printable(text))
+            raise
+        if is_first:
             text = printable(f"All ranks {saved.description}.")
-            log.warning("collsafe: %s", text)
-            if journal.is_on():
-                hosts = {team.rank: socket.gethostname()}
-                journal.record("rescue", hosts, cause="rescue", message=text)
+            if saved.is_new:
+                log.warning("collsafe: %s", text)
+            if saved.is_new or self._stop_saves == 1:
+                journal.rescue(SaveStatus.SAVED.value, saved.path, text)
 
     # Rescuing
 

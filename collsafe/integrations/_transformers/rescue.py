@@ -179,7 +179,7 @@ class Checkpoints:
             return None
         if not _has_state(own.path) or checkpoint_files.flaw_of(own.path) is not None:
             return None
-        return Saved(f"found {own.path} written already", is_new=False)
+        return Saved(f"found {own.path} written already", str(own.path), is_new=False)
 
     # The writing
 
@@ -213,9 +213,10 @@ class Checkpoints:
             else:
                 path = checkpoints.publish(written, usual)
             if path == usual:
-                return Saved(f"saved {path}")
+                return Saved(f"saved {path}", str(path))
             return Saved(
-                f"saved {path}. An earlier run has the usual name, so give a resume this path"
+                f"saved {path}. An earlier run has the usual name, so give a resume this path",
+                str(path),
             )
 
         is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled

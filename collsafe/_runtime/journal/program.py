@@ -1,0 +1,67 @@
+"""What the journal says of the program: which one it is, and whether it has run to its end."""
+
+from __future__ import annotations
+
+import dis
+import os
+import sys
+import threading
+from types import FrameType
+
+from collsafe._runtime.cpython import frames
+
+__protected__ = True
+
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".gin")
+_MAX_CONFIGS = 2
+
+
+def name() -> str:
+    """The script and its configuration files, such as ``train.py small.yaml``.
+
+    Other arguments are left out, since they may hold secrets.
+    """
+    script, *arguments = getattr(sys, "argv", None) or [""]
+    folder, file_name = os.path.split(str(script))
+    if file_name == "__main__.py":
+        file_name = os.path.basename(folder)
+    configs = [
+        os.path.basename(word.rpartition("=")[2])
+        for word in map(str, arguments)
+        if word.endswith(_CONFIG_SUFFIXES)
+    ]
+    return " ".join([file_name, *configs[:_MAX_CONFIGS]])
+
+
+class MainFrame:
+    """The frame that runs the user's program, kept so that an exit hook can see how it has ended.
+
+    Python keeps no trace of a ``SystemExit`` for the hooks. But a frame that has ended still knows
+    its last instruction, and that is a return only if no exception has left it.
+    """
+
+    def __init__(self) -> None:
+        self._frame = next(filter(_runs_program, _main_stack()), None)
+
+    def was_left_early(self) -> bool:
+        """Whether an exception has ended the program. False while the program is running."""
+        frame = self._frame
+        if frame is None or frame in _main_stack():
+            return False
+        last_instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        return not last_instruction.startswith("RETURN_")
+
+
+def _main_stack() -> list[FrameType]:
+    return list(frames.walk(frames.of_thread(threading.main_thread().ident or 0)))
+
+
+def _runs_program(frame: FrameType) -> bool:
+    """Whether this is the top level of the script, or of a child of ``multiprocessing``."""
+    if frames.module_of(frame) == "__main__" and frame.f_code.co_name == "<module>":
+        return True
+    caller = frame.f_back
+    if caller is None:
+        return False
+    is_called_by_process = frames.module_of(caller) == "multiprocessing.process"
+    return is_called_by_process and caller.f_code.co_name == "_bootstrap"
