@@ -21,7 +21,7 @@ It is harsh in the ways that CUDA is:
 
 Not modelled:
 
-- A query of an event, or an allocation, that waits for the driver's lock.
+- A query of an event, its destruction, or an allocation, that waits for the driver's lock.
 - Small sends that finish before their receive starts, and an abort that hangs.
 - Reuse of memory, so a missing ``record_stream`` does no harm. The allocator's cache is only
   bookkeeping.

@@ -71,7 +71,9 @@ class Backlog:
         """
         self._queues: dict[Channel, deque[QueuedOp]] = {}
         self._by_work_id: dict[int, Sequence[QueuedOp]] = {}
-        self._spent_works: list[dist.Work] = []
+        self._spent: list[object] = []
+        """Works, events and operations that are no longer needed. See ``take_spent``."""
+        self._take_count = 0
         self._is_stale = False
         """Whether a graph capture has kept the last poll from asking the device."""
 
@@ -103,7 +105,7 @@ class Backlog:
         queue = self._queues.setdefault(queued.channel, deque())
         queue.append(queued)
         if len(queue) > MAX_OPS:
-            self._drop_end_marker(queue.popleft())
+            self._retire(queue.popleft())
 
     def remove(self, queued: QueuedOp) -> None:
         """Take back an operation that torch has refused."""
@@ -155,23 +157,29 @@ class Backlog:
             else:
                 queued.seconds_to_proof = timing.OTHER_STREAM
 
+    def _retire(self, queued: QueuedOp) -> None:
+        """An operation has left its queue."""
+        self._drop_end_marker(queued)
+        self._spent.append(queued)  # It holds its start event.
+
     def _drop_end_marker(self, queued: QueuedOp) -> None:
         marker = queued.end_marker
         queued.end_marker = None
-        if isinstance(marker, dist.Work):
+        if marker is not None:
             self._by_work_id.pop(id(marker), None)
-            self._spent_works.append(marker)
+            self._spent.append(marker)
 
-    def take_spent_works(self) -> list[dist.Work]:
-        """Hand over the works that are no longer needed, to be dropped without the job's lock.
+    def take_spent(self) -> list[object]:
+        """Hand over what is no longer needed, to be dropped without the job's lock.
 
-        Dropping a work frees tensors, and the allocator may be locked by a thread that waits for
-        the device. So while any operation is unfinished, only a thread that issues operations drops
-        works, and the monitor does not.
+        Dropping a work frees tensors, and dropping an event calls the driver. Either can block on a
+        lock that a thread holds while it waits for the device. So while any operation is
+        unfinished, only a thread that issues operations drops them, and the monitor does not.
         """
-        spent_works = self._spent_works
-        self._spent_works = []
-        return spent_works
+        spent = self._spent
+        self._spent = []
+        self._take_count += 1
+        return spent
 
     # For the monitor
 
@@ -180,12 +188,8 @@ class Backlog:
 
         Call it without the job's lock, so that issuing an operation never waits for a query.
         """
-        with self._lock:
-            queue_copies = [
-                [(queued, queued.end_marker) for queued in queue] for queue in self._queues.values()
-            ]
         self.holds_device = False
-        if not (queue_copies or self._spent_works) or self.device is None:
+        if not (self._queues or self._spent) or self.device is None:
             return
 
         with captures.held_off() as may_query:
@@ -196,6 +200,10 @@ class Backlog:
             # thread has a current device already, which must stay as it is.
             if not is_users_thread:
                 torch.accelerator.set_device_index(self.device.index)
+            with self._lock:
+                queue_copies = self._copy_queues()
+                take_count = self._take_count
+
             last_finished = [_last_finished(entries) for entries in queue_copies]
             # Look for errors second, since a backend notes an error before the device goes on.
             failures = dict(filter(None, map(_failure, queue_copies, last_finished)))
@@ -205,13 +213,24 @@ class Backlog:
             with self._lock:
                 if failures:
                     self._note_failures(failures)
-                for queued in last_finished:
-                    if queued is not None and queued.channel not in self.failures:
-                        self._finish_up_to(queued)
+                self._finish(last_finished)
+                if take_count != self._take_count:
+                    self._spent.append(queue_copies)  # They may have the last references by now.
+                del queue_copies, last_finished
                 # With the queues empty, no collective holds up the device. Only then is it safe
-                # for this thread to free tensors.
-                spent_works = [] if self._queues else self.take_spent_works()
-            del queue_copies, spent_works  # Without the lock, and while no capture can begin.
+                # for this thread to drop anything.
+                spent = [] if self._queues else self.take_spent()
+            del spent  # Without the lock, and while no capture can begin.
+
+    def _copy_queues(self) -> list[list[_Entry]]:
+        return [
+            [(queued, queued.end_marker) for queued in queue] for queue in self._queues.values()
+        ]
+
+    def _finish(self, last_finished: Sequence[QueuedOp | None]) -> None:
+        for queued in last_finished:
+            if queued is not None and queued.channel not in self.failures:
+                self._finish_up_to(queued)
 
     def _note_failures(self, failures: dict[Channel, Broken]) -> None:
         self.failures = failures | self.failures
@@ -230,7 +249,7 @@ class Backlog:
     def _finish_up_to(self, last: QueuedOp) -> None:
         queue = self._queues.get(last.channel, deque())
         while queue and queue[0].op.order <= last.op.order:
-            self._drop_end_marker(queue.popleft())
+            self._retire(queue.popleft())
             self.finished_count += 1
         if not queue:
             self._queues.pop(last.channel, None)

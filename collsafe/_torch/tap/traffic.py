@@ -249,12 +249,12 @@ class Traffic:
             process.open_ops.add(last_issued, None)  # From here on, only the backlog follows it.
             if launched and work is not None:
                 process.backlog.launched(launched, work)
-            spent_works = process.backlog.take_spent_works()
+            spent = process.backlog.take_spent()
             # The call may have waited, as a barrier does, and so may have got filler. But do not
             # raise inside an open batch, which has to be closed first.
             if launched:
                 self._stop_if_exposed(last_issued)
-        del spent_works  # This frees tensors, which must not happen under the lock.
+        del spent  # This frees tensors and events, which must not happen under the lock.
 
     def _note_join(self, queued_ops: Sequence[QueuedOp]) -> None:
         """All that is queued on the current stream from now on comes after these operations."""
