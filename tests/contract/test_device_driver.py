@@ -1,9 +1,12 @@
 """The harsh sides of CUDA and NCCL: locks, shared queues, the GIL, watchdogs and devices."""
 
+import gc
 import os
 import signal
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -14,6 +17,7 @@ from torch import nn
 
 import collsafe
 from collsafe import RankError, RankLostError, agree_raise, agreed
+from collsafe._torch.tap.backlog import Backlog
 from collsafe.testing import launch
 
 from .. import simdevice
@@ -192,7 +196,34 @@ def test_inductor_gets_a_launcher_that_frees_the_gil(wire, when):
     still_works(wire)
     assert os.environ["TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"] == "0"
     config = sys.modules.get("torch._inductor.config")
-    assert config is None or not config.use_static_triton_launcher
+    if config is not None:
+        assert not config.use_static_triton_launcher
+        with ThreadPoolExecutor() as pool:
+            assert not pool.submit(getattr, config, "use_static_triton_launcher").result()
+
+
+@on_ranks("sim", ranks=2)
+def test_the_monitor_destroys_no_event_while_a_collective_holds_the_device(wire):
+    """On CUDA that can wait for the lock of a thread that is in ``tolist()``."""
+    still_works(wire)
+    destroyers = []
+    torch.sim.Event.__del__ = lambda _: destroyers.append(threading.current_thread().name)
+    with agree_raise():
+        if wire.rank == 1:
+            await_peer("both are issued")
+        dist.all_reduce(ones())
+        if wire.rank == 1:
+            await_peer("the first is seen to be over")
+        dist.all_reduce(total := ones())
+        if wire.rank == 0:
+            backlog = next(found for found in gc.get_objects() if type(found) is Backlog)
+            signal_peers("both are issued")
+            until(lambda: len(list(backlog)) == 1)
+            backlog.poll()  # Let a poll that is under way come to its end.
+            assert set(destroyers) <= {threading.current_thread().name}
+            signal_peers("the first is seen to be over")
+        assert total.tolist() == [2]
+    until(lambda: destroyers)
 
 
 # Links that fail

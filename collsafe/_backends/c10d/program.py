@@ -40,6 +40,7 @@ def watch(timeout: float, is_strict: bool) -> None:
         def init_process_group(*args: Any, **kwargs: Any) -> Any:
             if torch.accelerator.current_accelerator() is not None:
                 settings.keep_watchdog_from_ending_process()
+                settings.free_the_gil_in_compiled_launches()
             result = init(*args, **kwargs)
             _start_watching(timeout, is_strict)
             return result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from typing import Any
 
 from collsafe._runtime import patches
 
@@ -12,6 +13,7 @@ __protected__ = True
 __may_wait_for_device__ = True
 
 _STATIC_LAUNCHER = "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"
+_STATIC_LAUNCHER_SETTING = "use_static_cuda_launcher"
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _NO_HANDLING = "0"
 _ABORT_GROUP_ONLY = "2"
@@ -29,11 +31,16 @@ def free_the_gil_in_compiled_launches() -> None:
         return
     _set_variable(_STATIC_LAUNCHER, "0")
     config = sys.modules.get(_INDUCTOR_CONFIG)  # It reads the variable when it is imported.
-    before = getattr(config, "use_static_cuda_launcher", False)
-    if before:
-        switch = functools.partial(setattr, config, "use_static_cuda_launcher")
-        switch(False)
-        patches.on_removal(patches.Patch.SETTINGS, _INDUCTOR_CONFIG, lambda: switch(before))
+    if getattr(config, _STATIC_LAUNCHER_SETTING, False):
+        _use_static_launcher(config, False)
+        undo = functools.partial(_use_static_launcher, config, True)
+        patches.on_removal(patches.Patch.SETTINGS, _INDUCTOR_CONFIG, undo)
+
+
+def _use_static_launcher(config: Any, is_used: bool) -> None:
+    setattr(config, _STATIC_LAUNCHER_SETTING, is_used)
+    # In newer versions of torch that holds only for this thread. The others get the default.
+    config._config[_STATIC_LAUNCHER_SETTING].default = is_used
 
 
 def keep_watchdog_from_ending_process() -> None:
