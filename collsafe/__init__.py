@@ -1,6 +1,7 @@
 """One rank fails, every rank gets the real error, and nobody hangs in a collective."""
 
 import os
+from typing import Any as _Any
 
 from collsafe import _trace
 from collsafe._runtime import launchers as _launchers
@@ -14,6 +15,7 @@ from collsafe.errors import (
     StallError,
 )
 from collsafe.finite import check_finite
+from collsafe.integrations import callbacks as _callbacks
 from collsafe.integrations import guard
 from collsafe.loops import any_rank, reduce_metrics, together
 from collsafe.replicas import check_replicas
@@ -41,6 +43,16 @@ __all__ = [
     "rescue",
     "together",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    """``TrainerCallback`` and ``LightningCallback``, which import their frameworks.
+
+    They are not in ``__all__``, so that importing all names needs neither framework.
+    """
+    if name not in _callbacks.CLASSES:
+        raise AttributeError(f"module 'collsafe' has no attribute {name!r}")
+    return _callbacks.CLASSES[name]()
 
 
 def _arm_faults() -> None:

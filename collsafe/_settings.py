@@ -17,6 +17,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from collsafe import _run_options
 from collsafe._protocol import timing
 
 __protected__ = True
@@ -38,7 +39,7 @@ _SECONDS_PER_UNIT = {
 _DURATION = re.compile(r"(?P<number>infinity|inf|[\d_.e+]+(?:-\d+)?)\s*(?P<unit>[a-z]*)")
 """A minus may come only as in ``1e-3``, so that no duration is negative."""
 _ON = ("1", "true", "yes", "on")
-_OFF = ("0", "false", "no", "off")
+OFF = ("0", "false", "no", "off")
 
 
 class DefaultTimeout(float):
@@ -87,10 +88,10 @@ def _parse(*raw_values: bytes | str | None) -> Settings:
     """Parse the variables, given in the order of the fields. It runs only when one has changed."""
     _warn_of_unknown_names()
     parsers: dict[type, Callable[[str, str], Any]] = {
-        bool: _switch,
+        bool: switch,
         float: duration,
         DefaultTimeout: duration,
-        str: _folder,
+        str: folder,
     }
     values: dict[str, Any] = {}
     for name, raw_value in zip(Settings._fields, raw_values, strict=True):
@@ -105,6 +106,7 @@ def _warn_of_unknown_names() -> None:
     """Warn of a variable that is misspelt or not in capitals, which would silently do nothing."""
     known_names = [name.upper() for name in Settings._fields]
     known_names += _HARNESS_NAMES
+    known_names += [option.name.upper() for option in _run_options.OPTIONS]
     for variable in list(os.environ):
         if not variable.upper().startswith(_PREFIX):
             continue
@@ -125,23 +127,24 @@ def _warn_once(variable: str, nearest: str) -> None:
     )
 
 
-def _switch(text: str, source: str) -> bool:
+def switch(text: str, source: str) -> bool:
+    """A word such as ``yes`` or ``off`` as a truth value. ``source`` names it in the error."""
     if text.lower() in _ON:
         return True
-    if text.lower() in _OFF:
+    if text.lower() in OFF:
         return False
     raise ValueError(
         f"{source} must be 1, true, yes or on, or else 0, false, no or off, not {text!r}."
     )
 
 
-def _folder(text: str, source: str) -> str:
+def folder(text: str, source: str) -> str:
     """The folder's name, or an empty one for a word such as ``off``."""
     if text.lower() in _ON:
         raise ValueError(
             f"{source} must be a folder, such as ./journal, and is no switch: {text!r}."
         )
-    if text.lower() in _OFF:
+    if text.lower() in OFF:
         return ""
     return text
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-import sys
+import os
+
+from collsafe import _trace
+from collsafe._program import unwatched
 
 
 class Watch:
@@ -17,6 +20,17 @@ class Watch:
         self._is_strict = is_strict
         self._is_on_torch = False
         self._is_on_mpi = False
+        self._joined_pid: int | None = None
+
+    @property
+    def is_rank(self) -> bool:
+        """Whether this very process has joined a job. A rank's forked child has not."""
+        return self._joined_pid == os.getpid()
+
+    def _note_joining(self) -> None:
+        self._joined_pid = os.getpid()
+        unwatched.drop_doubt()
+        _trace.first_use()
 
     def start_on_torch(self) -> None:
         from collsafe._backends import c10d
@@ -25,8 +39,10 @@ class Watch:
         c10d.watch(self._timeout, self._is_strict)
 
         from collsafe._step.inventory import purposes
+        from collsafe._torch import internals
 
         purposes.install()
+        internals.after_initialisation(self._note_joining)
 
     def start_on_mpi(self) -> None:
         from collsafe._backends.mpi import team
@@ -34,6 +50,7 @@ class Watch:
         has_peers = team.watch(self._timeout)
         if has_peers:
             self._is_on_mpi = True
+            self._note_joining()
 
     def finish(self) -> None:
         """After a successful script, raise if its last collectives do not match the peers'."""
@@ -42,19 +59,16 @@ class Watch:
 
             c10d.finish()
 
-    def report_uncaught(self, error: Exception) -> None:
-        """Tell the peers of the error, and print it.
+    def tell_torch_peers(self, error: Exception) -> BaseException:
+        """Tell the peers on torch of an error that nothing has caught. Returns the one to print.
 
-        If the error only says that a peer is out of reach, print the real cause instead.
+        If the error only says that a peer is out of reach, that is the real cause.
         """
-        shown: BaseException = error
-        if self._is_on_torch:
-            from collsafe._backends import c10d
+        if not self._is_on_torch:
+            return error
+        from collsafe._backends import c10d
 
-            shown = c10d.last_error(error)
-        sys.last_value = shown  # The interpreter would set this too, and exit hooks read it.
-        sys.excepthook(type(shown), shown, shown.__traceback__)
-        self.tell_mpi_peers(shown)
+        return c10d.last_error(error)
 
     def tell_mpi_peers(self, error: BaseException) -> None:
         """Tell the peers on MPI, if there are any, that this rank ends on ``error``."""

@@ -8,7 +8,7 @@ the same options, the same verdict, and a history of the same earlier decisions.
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from collsafe._protocol.causes import lineage
@@ -23,6 +23,23 @@ DEFAULT_TRIES = 4
 
 Kinds = type[BaseException] | Iterable[type[BaseException]]
 """Exception classes as a user gives them: one, or several."""
+
+
+def wildcard(package: str, class_name: str) -> str:
+    """A name that stands for each class of this name, in any letter case and in any module.
+
+    Unless ``package`` is empty, the module must be one of that package's.
+    """
+    return f"{package}*:{class_name}".lower()
+
+
+def _with_wildcards(class_names: Collection[str]) -> Iterator[str]:
+    for name in class_names:
+        module, _, qualified_name = name.partition(":")
+        last_part = qualified_name.rpartition(".")[2]
+        yield name
+        yield wildcard("", last_part)
+        yield wildcard(module.partition(".")[0], last_part)
 
 
 @dataclass(frozen=True)
@@ -58,7 +75,7 @@ class ErrorClasses:
         if not self.excepted_names.isdisjoint(class_names):
             return False
         # A block raises every failure as a RankError, so that class stands for all.
-        return RankError in self.classes or not self.names.isdisjoint(class_names)
+        return RankError in self.classes or not self.names.isdisjoint(_with_wildcards(class_names))
 
     def covers_all(self, verdict: Verdict) -> bool:
         """Whether each rank that failed raised one of the classes, or raised its error from one."""

@@ -26,6 +26,8 @@ class Patch(str, enum.Enum):
     CAPTURES = "A device graph's capture_begin and capture_end"
     SETTINGS = "torch's settings for Inductor's launcher and for NCCL's watchdog"
     INITIALISATION = "init_process_group and destroy_process_group"
+    JOINING = "init_process_group, to note that the process is a rank"
+    ENDINGS = "sys.excepthook, in a process that collsafe run has started"
     EXCEPTHOOK = "sys.excepthook"
     TERMINATION = "The handler of SIGTERM, where the program has none"
     WORKERS = "The functions that start a loader's worker, and those that list the workers"
@@ -43,14 +45,18 @@ class Patch(str, enum.Enum):
     ALIASES = "Tensor.data, and an RNN's flatten_parameters"
     PADDING = "DDP's broadcast of buffers, and SyncBatchNorm.forward"
     GUARD = "Methods of the objects that guard was given"
+    ENTRANCES = "The methods that set a trainer or a DeepSpeed engine to work"
 
     # The code that makes one of these takes it back by itself, as soon as it has served.
     SIGNAL_HANDLERS = "Python's handlers of the stop_on signals, of SIGTERM and of SIGCHLD"
     LONE_SAVER = "What tells a process its rank, while it saves a checkpoint alone"
-    IMPORT_HOOK = "A finder in sys.meta_path, until the program imports torch or mpi4py"
+    IMPORT_HOOK = "A finder in sys.meta_path, until the program imports the libraries"
+    TRIPWIRES = "init_process_group and destroy_process_group, until a process turns out a rank"
     INSTRUCTION_HOOK = "A tool of sys.monitoring or a trace function, for one instruction"
 
     # These stay until the process ends.
+    CHILDREN = "The method that runs a child of multiprocessing"
+    FIRST_UPDATE = "A global hook on an optimizer's step, which warns of options with no effect"
     STACK_DUMPS = "faulthandler's handler of a real-time signal, and its timer"
     PROCESS_HOOKS = "Hooks for exit and fork, and an attribute on MPI's COMM_SELF"
 

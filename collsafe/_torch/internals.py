@@ -265,14 +265,30 @@ def wrap_initialisation(start: Wrap, end: Wrap) -> None:
     _wrap_everywhere(Patch.INITIALISATION, "destroy_process_group", end)
 
 
+def after_initialisation(callback: Callable[[], None]) -> None:
+    """Have ``callback`` called whenever ``init_process_group`` has returned."""
+
+    def wrap(initialise: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(initialise)
+        def init_process_group(*args: Any, **kwargs: Any) -> Any:
+            result = initialise(*args, **kwargs)
+            callback()
+            return result
+
+        return init_process_group
+
+    _wrap_everywhere(Patch.JOINING, "init_process_group", wrap)
+
+
 def _wrap_everywhere(patch: Patch, function_name: str, wrap: Wrap) -> None:
     """Wrap a function in every module of ``torch.distributed`` that has a reference to it."""
     original = getattr(distributed_c10d, function_name)
+    wrapper = wrap(original)  # The modules share it, so that a later patch finds them all again.
     for module_name, module in list(sys.modules.items()):
         if not module_name.startswith("torch.distributed"):
             continue
         if vars(module).get(function_name) is original:
-            replace(patch, module, function_name, wrap)
+            replace(patch, module, function_name, lambda _: wrapper)
 
 
 def wrap_registrations(wrap: Wrap) -> None:

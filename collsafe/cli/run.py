@@ -1,96 +1,156 @@
-"""``collsafe run``: run a script that knows nothing of collsafe, and watch its whole job.
+"""``collsafe run``: put a program that knows nothing of collsafe under it, with all that it starts.
 
-The script runs in this process. collsafe starts to watch when the script imports torch or mpi4py.
-When the script ends, well or badly, the peers are told, so that none waits for this rank.
+The options become variables, and ``PYTHONPATH`` gets a folder that brings collsafe into each Python
+process. A script or a module then runs in this process, and any other command replaces it.
+``_program`` has what happens from there on.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import sys
-from types import TracebackType
+from collections.abc import Callable
+from typing import NoReturn
 
-from collsafe import _settings, _trace
-from collsafe._imports import after_import
-from collsafe._program.watch import Watch
+from collsafe import _program, _run_options, _settings, _trace
+from collsafe._program import options, startup, unwatched
+from collsafe._run_options import RunOption
+from collsafe._runtime import launchers
 from collsafe._runtime.cpython import frames
-from collsafe.cli import _options, _script
+from collsafe.cli import _command, _script
+from collsafe.integrations._shared.names import SHORT_NAMES
+from collsafe.testing import _injector, _specs
 
 SUMMARY = (
-    "Run an unmodified script so that errors reach every rank, deadlocks are diagnosed, "
-    "and the job ends."
+    "Run an unmodified script or command so that errors reach every rank, deadlocks are "
+    "diagnosed, and a trainer's failed steps are retried or skipped."
 )
+
+_FOLDER_FOR_PATH = os.path.join(os.path.dirname(_program.__file__), "on_path")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE | COMMAND) [ARGS]"
     parser.epilog = (
-        "Under a launcher: torchrun --nproc-per-node 8 -m collsafe run train.py, "
-        "or mpiexec -n 8 collsafe run train.py"
+        f"ERRORS are {', '.join(SHORT_NAMES)} or the names of classes, with commas between. "
+        "Around a launcher: collsafe run --skip oom torchrun --nproc-per-node 8 train.py. "
+        "Inside one: srun collsafe run train.py"
     )
-    _options.add_timeout(
-        parser,
-        help="how long ranks may wait without progress (default: COLLSAFE_TIMEOUT, else 1800)",
-    )
+    for option in _run_options.OPTIONS:
+        help = f"{option.help} (default: {option.variable})"
+        if option.kind == "SWITCH":
+            parser.add_argument(option.flag, action="append_const", const="1", help=help)
+        else:
+            check = functools.partial(_checked_text, option)
+            parser.add_argument(
+                option.flag, action="append", type=check, metavar=option.kind, help=help
+            )
     parser.add_argument(
-        "--strict",
-        action="store_true",
-        help="compare each collective with the other ranks' before it is issued "
-        "(default: COLLSAFE_STRICT)",
+        "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
     )
-    _script.add_arguments(parser)
+    _script.add_arguments(parser, help="the script, module or command, and its own arguments")
+
+
+def _checked_text(option: RunOption, text: str) -> str:
+    """The text for the option's variable."""
+    if not text.strip():  # An unset shell variable expands to this.
+        return ""
+    try:
+        value = options.parse(option, text.strip(), "it")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if option.kind == "DURATION":
+        return str(value)
+    if option.kind == "DIR" and value:
+        # The ranks may change their folder.
+        return os.path.abspath(os.path.expanduser(text.strip()))
+    return text
 
 
 def execute(arguments: argparse.Namespace) -> int:
     """Returns 0, or 1 if the script raised. The script's own ``SystemExit`` passes through."""
-    command = _script.command_of(arguments)
-    if arguments.timeout:
-        os.environ["COLLSAFE_TIMEOUT"] = str(arguments.timeout)
-    if arguments.strict:
-        os.environ["COLLSAFE_STRICT"] = "1"
+    parser = arguments.parser
+    name, *rest = _script.words_of(arguments)
+    _export_options(arguments)
     try:
-        settings = _settings.read()
-        _trace.first_use()
+        _settings.read()
+        options.for_guard()
+        _specs.from_environment()
     except ValueError as error:
-        arguments.parser.error(str(error))
+        parser.error(str(error))
 
-    watch = Watch(settings.timeout, settings.strict)
-    if not settings.disable:
-        after_import("torch", watch.start_on_torch)
-        after_import("mpi4py.MPI", watch.start_on_mpi)
+    if arguments.is_module:
+        words = [name, *arguments.for_script, *rest]
+        return _run_here(functools.partial(_script.run_module_as_main, words, parser.error))
+    if _is_script(name):
+        words = _script.command_of(arguments)
+        if _are_faults_for_this_process():
+            _trace.first_use()
+        return _run_here(functools.partial(_script.run_as_main, words))
+    # The launcher's words go last, since a command's first ones may name what it is to run.
+    _run_command([name, *rest, *arguments.for_script], parser)
+
+
+def _export_options(arguments: argparse.Namespace) -> None:
+    """Set the variable of each option that was given. Lists add up, and else the last counts."""
+    for option in _run_options.OPTIONS:
+        texts = [text for text in getattr(arguments, option.name) or () if text]
+        if texts:
+            is_list = option.kind in ("ERRORS", "SIGNALS")
+            os.environ[option.variable] = ",".join(texts) if is_list else texts[-1]
+
+
+def _is_script(name: str) -> bool:
+    if name.endswith(".py"):
+        return True
+    return os.path.isfile(name) and not os.access(name, os.X_OK)
+
+
+def _are_faults_for_this_process() -> bool:
+    """False if ``COLLSAFE_INJECT`` names ranks that the script has yet to start."""
+    try:
+        for spec in _specs.from_environment():
+            spec.ranks(launchers.presumed_place().size)
+    except ValueError:
+        return False
+    return True
+
+
+def _cover_children() -> None:
+    entries = os.environ.get("PYTHONPATH", "")
+    if entries.split(os.pathsep)[0] != _FOLDER_FOR_PATH:
+        # An empty entry would stand for the current folder.
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_FOLDER_FOR_PATH, entries]))
+
+
+def _run_here(main: Callable[[], None]) -> int:
+    endings = startup.wake()
+    if not _settings.latest.disable:
+        _cover_children()
+        unwatched.raise_doubt()
+        startup.start()
 
     # Unless Python ran with -P, it has put the folder of collsafe's entry point, or the current
-    # directory, first on the path. Remove that, since the script's own folder takes its place.
+    # directory, first on the path. Remove that, since the program's own folder takes its place.
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
     frames.disown(sys._getframe())
+    return endings.run_main(main)
 
+
+def _run_command(words: list[str], parser: argparse.ArgumentParser) -> NoReturn:
+    path = _command.find(words[0])
+    if path is None:
+        parser.error(f"there is no file or command {words[0]!r}.")
+    _injector.pass_on_faults()
+    if not _settings.latest.disable:
+        _cover_children()
+        if unwatched.raise_doubt():
+            _command.leave_observer()
     try:
-        _run_to_the_end(command, watch)
-    except Exception as error:
-        error.__traceback__ = _skip_collsafes_frames(error.__traceback__)
-        watch.report_uncaught(error)
-        return 1
-    except SystemExit as stop:
-        if stop.code:
-            watch.tell_mpi_peers(stop)
-        raise
-    return 0
-
-
-def _run_to_the_end(command: list[str], watch: Watch) -> None:
-    """Run the script. If it ends well, which includes ``sys.exit(0)``, compare with the peers."""
-    try:
-        _script.run_as_main(command)
-    except SystemExit as stop:
-        if not stop.code:
-            watch.finish()
-        raise
-    watch.finish()
-
-
-def _skip_collsafes_frames(traceback: TracebackType | None) -> TracebackType | None:
-    """The traceback from the script's first frame on, as ``python script.py`` would print it."""
-    while traceback is not None and frames.module_of(traceback.tb_frame).startswith("collsafe."):
-        traceback = traceback.tb_next
-    return traceback
+        _command.become(path, words)
+    except OSError as error:
+        unwatched.drop_doubt()
+        parser.error(f"cannot run {path!r}: {error.strerror}.")

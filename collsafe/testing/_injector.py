@@ -23,6 +23,7 @@ Tell = Callable[[InjectorEvent], None]
 
 _injector: Injector | None = None
 """None unless a fault is armed in this process, or it runs a survey."""
+_hidden_variables: dict[str, str] = {}
 
 
 @overload
@@ -138,7 +139,7 @@ def arm_from_environment() -> None:
     injector = arm(armed, note_misfire)
     # Hide the specs from child processes, such as spawned loader workers. They import collsafe too,
     # but are not ranks.
-    del os.environ["COLLSAFE_INJECT"]
+    _hidden_variables["COLLSAFE_INJECT"] = os.environ.pop("COLLSAFE_INJECT")
     pid = os.getpid()
 
     def fail_unless_all_fired() -> None:
@@ -152,6 +153,11 @@ def arm_from_environment() -> None:
         os._exit(1)  # An exit hook has no other way to fail the run.
 
     atexit.register(fail_unless_all_fired)
+
+
+def pass_on_faults() -> None:
+    """Put ``COLLSAFE_INJECT`` back, for the program that is about to take this process's place."""
+    os.environ.update(_hidden_variables)
 
 
 def _rank_and_world_size() -> tuple[int, int]:

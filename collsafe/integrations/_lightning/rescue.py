@@ -30,7 +30,7 @@ Position = dict[str, Any]
 
 def check_folder(trainer: Any) -> None:
     """At the start of a run: raise or warn if a checkpoint could not be written or found."""
-    folder = _folder_of(trainer)
+    folder = folder_of(trainer)
     # A logger gives each run a new folder of this name.
     is_versioned = any(re.fullmatch(r"version_\d+", part) for part in folder.parts)
     if (is_versioned or trainer.checkpoint_callback is None) and trainer.is_global_zero:
@@ -100,7 +100,7 @@ class Checkpoints:
             _finish_batch(trainer)
             position = position_of(trainer)
         if self._run.has_only_weights:
-            folder = _folder_of(trainer)
+            folder = folder_of(trainer)
             write = partial(_write_weights, trainer, position["global_step"])
             return Plan(folder, write, partial(checkpoints.publish_weights, folder=folder))
         return self._plan(position, _write_with_all if info.together else _write_alone)
@@ -225,7 +225,8 @@ def _requeue_if_due(trainer: Any, number: signal.Signals | None) -> None:
         connector._slurm_sigusr_handler_fn(number, None)
 
 
-def _folder_of(trainer: Any) -> Path:
+def folder_of(trainer: Any) -> Path:
+    """Where checkpoints go. Raises ``ValueError`` if that is not on a file system."""
     folder = str(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir)
     if "://" in folder:
         raise ValueError(
@@ -238,7 +239,7 @@ def _usual_path(trainer: Any, step: int) -> Path:
     callback = trainer.checkpoint_callback
     stem = getattr(callback, "CHECKPOINT_NAME_LAST", "") or "last"
     extension = getattr(callback, "FILE_EXTENSION", "") or ".ckpt"
-    return _folder_of(trainer) / f"{stem}-step={step}{extension}"
+    return folder_of(trainer) / f"{stem}-step={step}{extension}"
 
 
 def _blocking_writer(trainer: Any) -> Any:

@@ -13,7 +13,7 @@ import torch
 
 from collsafe._batches.pieces import Piece, fractions_of, joined
 from collsafe._frameworks import registry
-from collsafe._protocol.causes import message_of
+from collsafe._protocol.causes import lineage, message_of
 from collsafe._protocol.text import first_line, printable
 from collsafe._recovery.exchange import add_up, team_of
 from collsafe._recovery.retrying.runner import Runner
@@ -256,7 +256,9 @@ class Retries:
         for run in runs:
             try:
                 return run_try(Runner(run))
-            except policy.retry.classes as error:
+            except Exception as error:
+                if not policy.retry.covers(lineage(type(error))):
+                    raise
                 log.warning(
                     "collsafe: retrying a batch of the evaluation after %s: %s",
                     type(error).__name__,

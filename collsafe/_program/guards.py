@@ -1,0 +1,183 @@
+"""Apply ``--skip``, ``--retry`` and their like: guard each trainer and engine that has no guard.
+
+The user may be unable to change the program, and these options are for the whole command. So one
+that cannot serve never ends the run. It is left out, and the user is told why and what to write.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from collsafe import _settings
+from collsafe._backends import choice
+from collsafe._program import options, unwatched
+from collsafe._recovery import nesting
+from collsafe._run_options import RunOption
+from collsafe._runtime import launchers
+from collsafe._runtime.cpython import frames
+from collsafe._step import targets
+from collsafe.integrations import _entrances, guard
+from collsafe.integrations._entrances import Kind, Use
+from collsafe.integrations._shared import names
+
+_Values = dict[RunOption, Any]
+
+_left_out: weakref.WeakKeyDictionary[object, list[str]] = weakref.WeakKeyDictionary()
+"""The objects that have been dealt with, each with the warnings that are due when it trains."""
+_is_engine_guarded = False
+
+
+def install() -> None:
+    """Have the trainers and engines guarded whose frameworks have been imported by now."""
+    if not _settings.read().disable:
+        _entrances.listen(_on_use)
+
+
+def _on_use(use: Use) -> None:
+    global _is_engine_guarded
+    has_guard = _entrances.guard_of(use.obj) is not None
+    if use.kind is Kind.ENGINE and not has_guard and nesting.is_inside_a_block():
+        return  # The program has put the engine's step into a block of its own.
+    values = options.for_guard()
+    if not values:
+        return
+    if use.obj not in _left_out:
+        _left_out[use.obj] = list(_guard(use, values))
+    if use.kind is Kind.ENGINE:
+        _is_engine_guarded = True
+    while use.trains and _left_out[use.obj]:
+        _warn(_left_out[use.obj].pop(0))
+
+
+def _guard(use: Use, values: _Values) -> Iterable[str]:
+    """Guard the object with the options that can serve. Yields a warning for all others."""
+    subject = f"this {type(use.obj).__name__}"
+    own_guard = _entrances.guard_of(use.obj)
+    if own_guard is not None:
+        unwatched.drop_doubt()
+        yield from _overruled(own_guard, values)
+        return
+    if _is_alone_among_ranks(use):
+        yield f"{_have_no_effect(values)} on {subject}, which runs on one rank of several."
+        return
+
+    accepted: _Values = {}
+    try:
+        guard(use.obj)
+    except RuntimeError as error:  # This version of the framework is not known.
+        yield f"{_have_no_effect(values)} on {subject}: {error}"
+        return
+    for option, value in values.items():
+        try:
+            _try_options(use, accepted | {option: value})
+        except (TypeError, ValueError) as error:
+            yield f"{option.flag} has no effect on {subject}: {error}{_advice(use, option, value)}"
+        else:
+            accepted[option] = value
+    _try_options(use, accepted)
+    unwatched.drop_doubt()
+    yield from _unknown_names(accepted)
+
+
+def _try_options(use: Use, values: _Values) -> None:
+    arguments = {
+        option.name: options.as_argument(option, value) for option, value in values.items()
+    }
+    guard(use.obj, **arguments)
+    if use.kind is Kind.LIGHTNING:
+        # Imported here, since it imports torch.
+        from collsafe.integrations._lightning import refusals
+
+        refusals.raise_early(use.obj, use.model, _entrances.guard_of(use.obj).options)
+
+
+def _is_alone_among_ranks(use: Use) -> bool:
+    """Whether the trainer has no peers although the process has, as for a test on rank 0.
+
+    Its blocks would wait for ranks that never come.
+    """
+    if use.kind is Kind.ENGINE:
+        return False
+    holder = use.obj if use.kind is Kind.LIGHTNING else use.obj.accelerator
+    size = holder.world_size if use.kind is Kind.LIGHTNING else holder.num_processes
+    if size > 1:
+        return False
+    dist = choice.torch_world()
+    if dist is not None:
+        return bool(dist.get_world_size() > 1)
+    declared = launchers.declared_size()
+    return choice.mpi_world() is not None or (declared is not None and declared.size > 1)
+
+
+# What the user is told
+
+
+def warn_of_own_loop() -> bool:
+    """After an update: warn if no trainer or engine has made it. Returns whether that was so."""
+    if _entrances.is_trainer_running() or _is_engine_guarded:
+        return False
+    values = options.for_guard()
+    if values and not _settings.read().disable:
+        site = frames.site(sys._getframe())
+        lines = [f"    {_line_for_own_loop(option, value)}" for option, value in values.items()]
+        _warn(
+            f"{_have_no_effect(values)} on the loop that updates at {site or 'this point'}, since "
+            "no Trainer, Lightning trainer or DeepSpeed engine is guarded for it. "
+            "In a loop of your own, add:\n" + "\n".join(lines)
+        )
+    return True
+
+
+def _overruled(own_guard: Any, values: _Values) -> Iterable[str]:
+    missing = {
+        option: value
+        for option, value in values.items()
+        if not getattr(own_guard.options, option.name)
+    }
+    if missing:
+        keywords = ", ".join(options.in_python(option, value) for option, value in missing.items())
+        yield (
+            f"{_have_no_effect(missing)}, since the program's own guard comes first. "
+            f"Add this to its options: {keywords}"
+        )
+
+
+def _unknown_names(values: _Values) -> Iterable[str]:
+    for option, value in values.items():
+        if option.kind != "ERRORS":
+            continue
+        for word in value:
+            nearest = names.correction_of(word)
+            if nearest is not None:
+                yield (
+                    f"{option.flag} {word} has no effect so far, since the program has no "
+                    f"exception class of that name. The nearest name is {nearest}."
+                )
+
+
+def _advice(use: Use, option: RunOption, value: Any) -> str:
+    if use.kind is not Kind.ENGINE:
+        return ""
+    return f"\n    {_line_for_own_loop(option, value)}"
+
+
+def _line_for_own_loop(option: RunOption, value: Any) -> str:
+    return option.own_loop.format(options.in_python(option, value))
+
+
+def _have_no_effect(values: _Values) -> str:
+    *flags, last_flag = [option.flag for option in values]
+    if not flags:
+        return f"{last_flag} has no effect"
+    return f"{', '.join(flags)} and {last_flag} have no effect"
+
+
+@functools.cache
+def _warn(text: str) -> None:
+    """Warn on the first rank, and only once."""
+    if targets.own_rank() == 0:
+        _settings.log.warning("collsafe: %s", text)

@@ -1,0 +1,57 @@
+"""Read the options of ``collsafe run`` from their variables, and write them as Python."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from collsafe import _run_options, _settings
+from collsafe._run_options import RunOption
+from collsafe.integrations._shared import names
+
+
+def parse(option: RunOption, text: str, source: str) -> Any:
+    """The value that ``text`` stands for. Errors stay names, so that torch is not imported.
+
+    Raises:
+        ValueError: The text makes no sense for the option. ``source`` names it in the error.
+    """
+    if option.kind == "SWITCH":
+        return _settings.switch(text, source)
+    if option.kind == "DURATION":
+        return _settings.duration(text, source)
+    if option.kind == "DIR":
+        return _settings.folder(text, source)
+    if text.lower() in _settings.OFF:
+        return ()
+    if option.kind == "ERRORS":
+        return tuple(names.checked_error_names(text, source))
+    return names.checked_signals(text, source)
+
+
+def for_guard() -> dict[RunOption, Any]:
+    """The options that are on and that ask for a guard, with what ``parse`` gives for them."""
+    values = {
+        option: parse(option, option.text(), f"The environment variable {option.variable}")
+        for option in _run_options.FOR_GUARD
+        if option.text()
+    }
+    return {option: value for option, value in values.items() if value}
+
+
+def as_argument(option: RunOption, value: Any) -> Any:
+    """A value of ``for_guard`` as ``guard`` takes it."""
+    if option.kind == "ERRORS":
+        return tuple(map(names.error_class, value))
+    return value
+
+
+def in_python(option: RunOption, value: Any) -> str:
+    """A value of ``for_guard`` as a program would give it, such as ``skip=ValueError``."""
+    if option.kind == "ERRORS":
+        items = [names.in_python(word) for word in value]
+    elif option.kind == "SIGNALS":
+        items = [f"signal.{number.name}" for number in value]
+    else:
+        items = [repr(value)]
+    text = items[0] if len(items) == 1 else f"({', '.join(items)})"
+    return f"{option.name}={text}"

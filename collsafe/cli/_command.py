@@ -1,0 +1,85 @@
+"""Become the command that the user has named.
+
+The command takes this process's place, with its id. So nothing stands between it and its caller,
+and its signals, streams and exit status need no passing on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from collsafe._program import unwatched
+from collsafe._runtime import processes
+
+_STDERR = 2
+_POLL_SECONDS = 0.05
+_SHELL = "/bin/sh"
+
+
+def find(name: str) -> str | None:
+    """The path of a command: on ``PATH``, in the current folder, or beside this Python."""
+    for folders in (None, os.curdir, os.path.dirname(sys.executable)):
+        path = shutil.which(name, path=folders)
+        if path is not None:
+            return path
+    return None
+
+
+def become(path: str, words: Sequence[str]) -> NoReturn:
+    """Raises ``OSError`` if the file cannot be run."""
+    # Python ignores these two, and a command would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    # A program may look for its own files by its first word, as Python does.
+    first_word = words[0] if shutil.which(words[0]) else path
+    try:
+        os.execv(path, [first_word, *words[1:]])
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    os.execv(_SHELL, [_SHELL, path, *words[1:]])  # A shell does this for a file with no "#!".
+
+
+def leave_observer() -> None:
+    """Leave a process behind that warns if the command ends before any rank has been watched.
+
+    A command in Python does that by itself, but a shell or ``mpiexec`` cannot. The observer goes as
+    soon as a rank is watched. It is a grandchild, so that the command finds no child to wait for.
+    """
+    pid = os.getpid()
+    started = processes.start_time(pid)
+    if not started:
+        return  # There is no way to tell the command's end.
+    child = os.fork()
+    if child != 0:
+        with contextlib.suppress(ChildProcessError):  # The caller may be ignoring SIGCHLD.
+            os.waitpid(child, 0)
+        return
+    try:
+        if os.fork() == 0:
+            _observe(pid, started)
+    finally:
+        os._exit(0)
+
+
+def _observe(pid: int, started: str) -> None:
+    # Another process may be waiting for one of these files to be closed.
+    os.closerange(0, _STDERR)
+    for name in os.listdir("/proc/self/fd"):
+        if int(name) > _STDERR:
+            os.closerange(int(name), int(name) + 1)
+    # A command that is stopped early has not failed to start its ranks.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *arguments: unwatched.drop_doubt())
+
+    while unwatched.is_in_doubt() and not processes.is_gone(pid, started):
+        time.sleep(_POLL_SECONDS)
+    unwatched.warn_if_in_doubt()
