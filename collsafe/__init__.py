@@ -1,7 +1,7 @@
 """One rank fails, every rank gets the real error, and nobody hangs in a collective."""
 
 import os
-from typing import Any as _Any
+import typing
 
 from collsafe import _trace
 from collsafe._runtime import launchers as _launchers
@@ -45,14 +45,16 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> _Any:
-    """``TrainerCallback`` and ``LightningCallback``, which import their frameworks.
+# These two import their frameworks. So they are made on demand, and are not in ``__all__``.
+if typing.TYPE_CHECKING:
+    LightningCallback: typing.Any
+    TrainerCallback: typing.Any
+else:
 
-    They are not in ``__all__``, so that importing all names needs neither framework.
-    """
-    if name not in _callbacks.CLASSES:
-        raise AttributeError(f"module 'collsafe' has no attribute {name!r}")
-    return _callbacks.CLASSES[name]()
+    def __getattr__(name: str) -> type:
+        if name not in _callbacks.CLASSES:
+            raise AttributeError(f"module 'collsafe' has no attribute {name!r}")
+        return _callbacks.CLASSES[name]()
 
 
 def _arm_faults() -> None:

@@ -49,8 +49,11 @@ def _on_use(use: Use) -> None:
         _left_out[use.obj] = list(_guard(use, values))
     if use.kind is Kind.ENGINE:
         _is_engine_guarded = True
-    while use.trains and _left_out[use.obj]:
-        _warn(_left_out[use.obj].pop(0))
+    # Lightning's own children have no group yet, and no ``RANK`` either.
+    is_later_rank = use.kind is Kind.LIGHTNING and use.obj.local_rank > 0
+    if use.trains and not is_later_rank:
+        for text in _left_out[use.obj]:
+            _warn(text)
 
 
 def _guard(use: Use, values: _Values) -> Iterable[str]:

@@ -38,16 +38,16 @@ class _GuardCallback:
     def __init__(self, **options: Any) -> None:
         self._options = _from_configuration(options)
         self._has_been_used = False
-        if not _settings.read().disable:
-            _entrances.listen(_guard_if_asked, is_first=True)
+        _listen_at_entrances()
 
     # LightningCLI accepts only the arguments that it finds in the signature.
     vars(__init__)["__signature__"] = inspect.Signature(
         [inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD), *_GUARDS_PARAMETERS]
     )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _make_again, (type(self).__name__, self._options)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _listen_at_entrances()  # This may be another process.
 
     def _guard(self, trainer: Any) -> None:
         self._has_been_used = True
@@ -92,8 +92,9 @@ def _error_classes(text: str, source: str) -> tuple[object, ...]:
     return tuple(map(names.error_class, names.checked_error_names(text, source)))
 
 
-def _make_again(class_name: str, options: dict[str, Any]) -> Any:
-    return CLASSES[class_name]()(**options)
+def _listen_at_entrances() -> None:
+    if not _settings.read().disable:
+        _entrances.listen(_guard_if_asked, is_first=True)
 
 
 def _guard_if_asked(use: _entrances.Use) -> None:
@@ -119,17 +120,14 @@ def _trainer_callback() -> type:
     return _make_class("TrainerCallback", (base,), on_train_begin)
 
 
+@functools.cache
 def _lightning_callback() -> type:
     """A class for the packages of Lightning that the program uses, or else for one that it has."""
     packages = [name for name in _LIGHTNING_PACKAGES if name in sys.modules]
     if not packages:
         has_new_name = importlib.util.find_spec("lightning") is not None
         packages = [_LIGHTNING_PACKAGES[0] if has_new_name else _LIGHTNING_PACKAGES[1]]
-    return _lightning_callback_for(*packages)
 
-
-@functools.cache
-def _lightning_callback_for(*packages: str) -> type:
     def setup(self: _GuardCallback, trainer: Any, pl_module: Any, stage: str) -> None:
         # One that a module's ``configure_callbacks`` returns is not there at the entrance.
         self._guard(trainer)
