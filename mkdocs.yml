@@ -11,6 +11,7 @@ nav:
       - docs/quickstart.md
       - docs/own-loop.md
   - How-to:
+      - docs/run.md
       - docs/skipping.md
       - docs/retries.md
       - docs/rescue.md
