@@ -117,6 +117,8 @@ class Loop(Generic[_T]):
             yield from self._run_turns()
         finally:
             self._loader.finish()
+            if self._team.is_spoiled():
+                self._held.drop_warnings()
             self._held.release()
 
     def _run_turns(self) -> Generator[_T, None, None]:

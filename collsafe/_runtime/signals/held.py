@@ -94,6 +94,17 @@ class HeldSignals:
         while self.received:
             signal.raise_signal(self.received.pop(0))
 
+    def drop_warnings(self) -> None:
+        """Forget each signal that would kill the process at once, since the job is ending anyway.
+
+        Passed on, it would cut off the job's error and its rescue. SIGTERM is kept, since it is the
+        launcher's order to end, and ``sigterm`` puts it off for a rescue.
+        """
+        for number, replacement in self._replacements.items():
+            if number != signal.SIGTERM and replacement.earlier == signal.SIG_DFL:
+                while number in self.received:
+                    self.received.remove(number)
+
     def is_signals_doing(self, error: BaseException) -> bool:
         """Whether the error is the death of a worker that a held signal has reached too."""
         return bool(self.received) and loaders.is_death_of_worker(error)
