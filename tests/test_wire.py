@@ -106,7 +106,7 @@ def test_every_field_of_every_message_survives(kind):
 
 def test_a_record_has_a_version_and_names_its_fields():
     assert wire.encode(Event(3, Alarm(1))) == (
-        b'{"version":1,"Event":{"exit_number":3,"body":{"Alarm":{"level":1}}}}'
+        b'{"version":2,"Event":{"exit_number":3,"body":{"Alarm":{"level":1}}}}'
     )
 
 
@@ -116,7 +116,7 @@ def test_the_version_changes_with_the_fields():
     for kind in OUTERMOST_MESSAGES:
         describe_format(kind, lines)
     checksum = zlib.crc32("\n".join(sorted(lines)).encode())
-    assert (wire.FORMAT_VERSION, checksum) == (1, 3102337169), (
+    assert (wire.FORMAT_VERSION, checksum) == (2, 1540731753), (
         "a message has changed: raise wire.FORMAT_VERSION, and put both new numbers here"
     )
 

@@ -8,6 +8,7 @@ broadcasts. The layout decides the order of the sums, and so the last bits of th
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, ClassVar
 
@@ -31,6 +32,8 @@ __protected__ = True
 
 _DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
 _POWER_SGD = "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook:PowerSGDState"
+_UNREADY_INDICES = re.compile(r"indices which did not receive grad for rank \d+:([ \d]*)")
+"""The reducer tells which gradients it lacks only in the text of an error."""
 
 # The kinds of fact that say which layout a rank has.
 _FIRST_BUCKETS = "first buckets"
@@ -89,6 +92,17 @@ class Ddp(Framework):
         """The state of each communication hook that keeps any."""
         hooks = getattr(self.wrapper, "_comm_hooks", ())
         return [state for _, state in hooks if not isinstance(state, dist.ProcessGroup | None)]
+
+    def unused_parameters(self) -> Iterable[str]:
+        try:
+            self.wrapper.reducer._check_reducer_finalized()
+        except RuntimeError as error:
+            found = _UNREADY_INDICES.search(str(error))
+            indices = map(int, found[1].split()) if found else ()
+            parameters = _reducer_parameters(self.wrapper)
+            names = {id(weight): name for name, weight in self.wrapper.module.named_parameters()}
+            return [names[id(parameters[index])] for index in indices]
+        return ()
 
     # Replicas
 

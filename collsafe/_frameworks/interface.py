@@ -157,6 +157,13 @@ class Framework:
         """Why no step of this setup can be put back exactly, or "". All ranks must answer alike."""
         return ""
 
+    def unused_parameters(self) -> Iterable[str]:
+        """The parameters that the last backward pass left out, which kept it from being reduced.
+
+        Another thread asks this while the wrapper's own is waiting for peers.
+        """
+        return ()
+
     # Replicas
 
     def copies(self) -> Iterable[Copy]:

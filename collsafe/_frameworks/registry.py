@@ -74,6 +74,13 @@ def adapters_beneath(root: nn.Module) -> list[Framework]:
     return adapters
 
 
+def all_adapters() -> list[Framework]:
+    """An adapter for each wrapper that is ready. This searches the heap."""
+    classes = filter(None, (class_named(framework.kind) for framework in FRAMEWORKS))
+    adapters = filter(None, map(find_adapter, survey.instances(*classes)))
+    return [adapter for adapter in adapters if adapter.is_ready()]
+
+
 def gathered_in(modules: Iterable[nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
     """The named parameters that the modules run in place of their shards."""
     for adapter in adapters_among(modules):

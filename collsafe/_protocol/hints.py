@@ -24,11 +24,20 @@ TRY = "try"
 DATA = "data"
 STOP = "stop"
 SKIP = "skip"
+BRANCH = "branch"
 
 AGREE = "put the step in `with collsafe.agreed(model):`, so that every rank gets the exception"
 BE_STRICT = (
     "run it again with COLLSAFE_STRICT=1 or `collsafe run --strict`, "
     "which compares each call beforehand"
+)
+MAKE_EVERY_GROUP = (
+    "make every call of new_group on every rank, with the same ranks and in the same order, "
+    "even on ranks that are no members"
+)
+GROUP_FOR_EACH_THREAD = (
+    "give each thread a process group of its own, "
+    'as in dcp.async_save(..., process_group=group) after group = dist.new_group(backend="gloo")'
 )
 
 
@@ -51,6 +60,10 @@ _WAYS_OUT = {
     SKIP: _WayOut(
         deed="caught an exception or left out a step",
         cure="skip on all ranks with collsafe.agreed(model, skip=...)",
+    ),
+    BRANCH: _WayOut(
+        deed="did not take the branch with this call",
+        cure="decide on all ranks, as in `if collsafe.any_rank(condition):`",
     ),
 }
 
@@ -148,10 +161,8 @@ def _call_for_one_rank(sides: _Sides) -> str:
     conditions = _only_around_callers(sides, FOR_ONE_RANK)
     if not conditions:
         return ""
-    sites = {answer.site for answer in sides.callers}
-    pages_of_others = [page for answer in sides.others for page in answer.pages]
-    if any(op.site in sites for page in pages_of_others for op in page.ops):
-        return ""  # The others have made this call before, so the test does not keep them out.
+    if _others_have_made_call(sides) and _is_in_calling_function(conditions[-1], sides):
+        return ""  # The others have passed this test before, so it does not keep them out.
     channels = [channel for answer in sides.callers for channel, _ in answer.blocked_on]
     if any(channel.point_to_point for channel in channels):
         return ""  # A send or a receive is meant for one rank.
@@ -160,6 +171,22 @@ def _call_for_one_rank(sides: _Sides) -> str:
         f"the `if` at {conditions[-1].site} lets only {who} make this call. "
         "It holds a collective, so make it on every rank"
     )
+
+
+def _others_have_made_call(sides: _Sides) -> bool:
+    sites = {answer.site for answer in sides.callers}
+    pages_of_others = [page for answer in sides.others for page in answer.pages]
+    return any(op.site in sites for page in pages_of_others for op in page.ops)
+
+
+def _is_in_calling_function(statement: Statement, sides: _Sides) -> bool:
+    """Whether the statement and the call are in one function, so that no other way leads there."""
+    function, line = _first_source(sides.callers).lines[-1]
+    filename, _, first_line = function.rpartition(":")
+    if f"{filename}:{line}" != next(iter(sides.callers)).site:
+        return False  # The call is inside a model.
+    statements_file, _, statements_line = statement.site.rpartition(":")
+    return statements_file == filename and int(first_line) <= int(statements_line) <= line
 
 
 def _loop_left_early(sides: _Sides) -> str:
@@ -174,7 +201,7 @@ def _loop_left_early(sides: _Sides) -> str:
     possible = {way for loop in loops for way in loop.ways}
     ways_out = [way_out for way, way_out in _WAYS_OUT.items() if way in possible]
     if not ways_out:
-        ways_out = [_WAYS_OUT[DATA]]
+        return ""
 
     who = name_ranks(answer.rank for answer in sides.others)
     site = loops[0].site

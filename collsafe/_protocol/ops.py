@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from collsafe._protocol.text import name_ranks
+
 ANY_SOURCE = -1
 """In place of a rank: a receive that takes a message from any sender."""
 NOBODY = -2
@@ -126,6 +128,8 @@ class Op:
     """Whether the result lands in a parameter or in optimizer state."""
     in_backward: bool = False
     purpose: Purpose = NO_PURPOSE
+    thread: str = ""
+    """The name of the program's thread that issued it, unless that is the thread of the blocks."""
 
 
 def family(call: Call) -> str:
@@ -147,6 +151,13 @@ def shared_specs(call: Call) -> tuple[Spec, ...]:
     if name.startswith(("scatter", "reduce_scatter")):
         return call.outputs
     return call.inputs
+
+
+def members_named(call: Call) -> tuple[int, ...]:
+    """The ranks that a call of ``new_group`` names. Empty for any other, as for ``split_group``."""
+    if call.kind == NEW_GROUP and call.options and isinstance(call.options[0], tuple):
+        return call.options[0]
+    return ()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -172,13 +183,16 @@ def describe(op: Op, others: Iterable[Op] = ()) -> str:
     name = family(op.call)
     arguments = _describe_arguments(op.call)
     modules = op.purpose.modules
+    in_thread = f" in the thread {op.thread!r}" if op.thread else ""
     if op.purpose.key and modules:
-        return f"{name} of {_name_modules(modules, others)} ({arguments})"
+        return f"{name} of {_name_modules(modules, others)} ({arguments}){in_thread}"
     origin = "".join(f" from `{module}`" for module in modules)
-    return f"{name}({arguments}){origin}"
+    return f"{name}({arguments}){origin}{in_thread}"
 
 
 def _describe_arguments(call: Call) -> str:
+    if members_named(call):
+        return name_ranks(members_named(call))
     specs = shared_specs(call) or call.inputs or call.outputs
     parts = [f"{dtype}{list(shape)}" for dtype, shape in specs[:_MAX_TENSORS_NAMED]]
     if len(specs) > _MAX_TENSORS_NAMED:

@@ -41,7 +41,13 @@ BUSY_MARGIN = 0.5
 The margin is there so that, if a peer waits for the rank, the timeout's error usually comes first.
 """
 WORKER_WAIT = 0.25
-"""How long a loader's workers may take to tell their stacks, or to finish dying."""
+"""How long a loader's workers may take to tell their stacks."""
+WORKER_DEATH_WAIT = 1.0
+"""How long a loader's worker may take to end, once its connection has closed."""
+UNUSED_WAIT = 0.4
+"""How long the search for parameters without a gradient may take."""
+START_POLL = 0.5
+"""The pause while a rank has yet to get through ``init_process_group``."""
 
 # Roll calls
 FIRST_CALL = 1.0
@@ -124,6 +130,8 @@ ANNOUNCE_WAIT = 3.0
 """How long a rank tries to end the job through the log, before it ends its own part."""
 HEARD_WAIT = 0.3
 """How long an abort waits until all ranks know why it comes."""
+ABORT_HOLD = 6.0
+"""How long Gloo's abort of a process is held up. It is the number of SIGABRT, and so no choice."""
 ABORT_WAIT = 2.0
 """How long aborting the process groups may take."""
 COMPARISON_WAIT = 10.0
@@ -179,6 +187,12 @@ ORDER = (
     (TICK, LONGEST_GAP, "or time that a monitor has seen pass would not count"),
     (TICK, ANSWER_WAIT, "or a monitor that is merely between two looks would pass for silent"),
     (TICK + WORKER_WAIT, ANSWER_WAIT, "or a rank with a silent worker would pass for silent too"),
+    (TICK + UNUSED_WAIT, ANSWER_WAIT, "or a rank that searches would pass for silent"),
+    (
+        CALL_INTERVAL + 2 * ANSWER_WAIT,
+        ABORT_HOLD,
+        "or a rank that Gloo aborts would be gone before it had been asked",
+    ),
     (HELD_AFTER, FIRST_CALL, "so that the first call knows of a wait for a device"),
     (PROOF_MARGIN, COVERED, "or a call that serves for a wait could prove nothing about it"),
     (COVERED, FIRST_CALL, "so that ranks which began to wait together share one call"),

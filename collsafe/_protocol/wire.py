@@ -5,7 +5,7 @@ trusted to have the right shape.
 
 A record holds the format's version and one message, in the form that ``json_form`` describes::
 
-    {"version":1,"Event":{"exit_number":3,"body":{"Alarm":{"level":1}}}}
+    {"version":2,"Event":{"exit_number":3,"body":{"Alarm":{"level":1}}}}
 
 A large record is *packed*: it is the letter ``z``, followed by that JSON compressed with zlib. In
 packed JSON, a long list of integers may be written as ``{"+": [...]}``, which lists the step from
@@ -26,7 +26,7 @@ from typing import Any, TypeVar
 
 from collsafe._protocol import json_form
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Raise this whenever a message's fields, types or defaults change, or how they are written."""
 
 MAX_BYTES = 6 << 20

@@ -6,6 +6,7 @@ which one rank asks all where they are.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +15,14 @@ from collsafe._protocol import timing
 from collsafe._protocol.diagnosis.looks import Look, Reminder, Stopwatch, Wait, is_busy_for_long
 from collsafe._protocol.messages import Answer, State
 from collsafe._protocol.text import duration, name_block, printable
-from collsafe._runtime import journal, processes, progress
+from collsafe._runtime import (
+    journal,
+    other_threads,
+    processes,
+    progress,
+    worker_stacks,
+    worker_waits,
+)
 from collsafe._runtime.block import Block
 from collsafe._runtime.cpython import frames, source
 from collsafe._runtime.job import Job
@@ -39,6 +47,10 @@ class Lookout:
         """The last reading of how much the thread has computed, read and written."""
         self._last_worked_at = -math.inf
         """When that reading last changed."""
+        self._batch_wait: worker_waits.BatchWait | None = None
+        self._stuck_worker: worker_stacks.Worker | None = None
+        """The worker of a loader whose batch the thread has long been waiting for."""
+        self._batch_wait_began = 0.0
 
     def look(self, thread: ThreadState, blocks: Sequence[Block], wait: Wait) -> Look:
         """Measure how long the thread has been in the ``wait`` that the back end has seen.
@@ -56,6 +68,7 @@ class Lookout:
             if effort != self._effort:
                 self._effort = effort
                 self._last_worked_at = now
+        self._follow_loader(thread, now, is_idle=idle > timing.TICK)
         is_waiting = wait.state in (State.EXIT, State.BLOCKED) or wait.holds_device
         progress.note_look(is_waiting)
         if journal.is_on():
@@ -70,6 +83,23 @@ class Lookout:
         look = Look(now, wait, idle, still, timeout, bool(thread.blocks), thread.broken)
         self.sightings.add(look, thread.moves)
         return look
+
+    def _follow_loader(self, thread: ThreadState, now: float, is_idle: bool) -> None:
+        batch_wait = worker_waits.find(frames.of_thread(thread.ident)) if is_idle else None
+        if batch_wait != self._batch_wait:
+            self._batch_wait = batch_wait
+            self._batch_wait_began = now
+        self._stuck_worker = None
+        if batch_wait is not None and now - self._batch_wait_began >= timing.FIRST_CALL:
+            self._stuck_worker = batch_wait.worker
+
+    def with_worker(self, answer: Answer) -> Answer:
+        """Add the worker that the thread waits for, if any. It may wait, so hold no lock."""
+        worker = self._stuck_worker
+        if worker is None:
+            return answer
+        in_words, stack = _ask_worker(worker)
+        return dataclasses.replace(answer, worker=in_words, stack=answer.stack + stack)
 
     def answer(
         self, thread: ThreadState, blocks: Sequence[Block], look: Look, call: int, **more: Any
@@ -105,6 +135,8 @@ class Lookout:
             "handling": frames.handling(thread.handled()),
             "is_strict": self._job.is_strict or any(block.strict for block in thread.blocks),
         }
+        if wait.state not in (State.RUNNING, State.LEFT):
+            fields["threads"] = other_threads.that_might_call(thread.ident)
         fields.update(more)
         return Answer(**fields)
 
@@ -125,14 +157,29 @@ class Lookout:
             return
         innermost = thread.blocks[-1:]  # Slice, since the thread may empty the list meanwhile.
         where = f" in {name_block(innermost[0].name)}" if innermost else ""
-        stack = frames.stack(frames.of_thread(thread.ident)).rstrip()
+        stack = frames.stack(frames.of_thread(thread.ident))
+        worker = self._stuck_worker
+        if worker is not None:
+            _, workers_stack = _ask_worker(worker)
+            stack += workers_stack
         warn(
             f"rank {rank} has been busy or stuck{where} for {duration(look.idle)}. "
             f"The timeout of {duration(look.timeout or 0)} limits only how long peers wait, "
             "so that is no error by itself. To limit busy time, use collsafe.Watchdog.\n"
-            f"Stack (most recent call last):\n{stack}",
+            f"Stack (most recent call last):\n{stack.rstrip()}",
             late={rank: self._job.host},
         )
+
+
+def _ask_worker(worker: worker_stacks.Worker) -> tuple[str, str]:
+    """A loader's worker in words, and what is to follow its rank's stack."""
+    (reply,) = worker_stacks.ask([worker])
+    name = f"worker {worker.number} of its loader (pid {worker.pid})"
+    if not reply.stack:
+        silence = "It is stopped, holds the GIL, or was started before collsafe."
+        return name, f"No answer from {name}. {silence}\n"
+    at_site = f", which is at {reply.site}" if reply.site else ""
+    return name + at_site, f"Stack of {name}:\n{reply.stack}"
 
 
 def warn(text: str | None, late: Mapping[int, str] | None = None, seconds: float = 0.0) -> None:

@@ -30,7 +30,8 @@ class Patch(str, enum.Enum):
     ENDINGS = "sys.excepthook, in a process that collsafe run has started"
     EXCEPTHOOK = "sys.excepthook"
     TERMINATION = "The handler of SIGTERM, where the program has none"
-    WORKERS = "The functions that start a loader's worker, and those that list the workers"
+    WORKERS = "The functions that start a loader's workers, list them, and wait for a batch"
+    MPI_CALLS = "The collectives, sends and receives of mpi4py's communicators"
     EXIT = "sys.exit, and mpi4py's abort status"
     UPDATES = (
         "Global hooks on an optimizer's step, "
@@ -49,6 +50,7 @@ class Patch(str, enum.Enum):
 
     # The code that makes one of these takes it back by itself, as soon as it has served.
     SIGNAL_HANDLERS = "Python's handlers of the stop_on signals, of SIGTERM and of SIGCHLD"
+    ABORTS = "The handler of SIGABRT, where the program has none, while there is a job on Gloo"
     LONE_SAVER = "What tells a process its rank, while it saves a checkpoint alone"
     IMPORT_HOOK = "A finder in sys.meta_path, until the program imports the libraries"
     TRIPWIRES = "init_process_group and destroy_process_group, until a process turns out a rank"

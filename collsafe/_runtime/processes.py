@@ -14,6 +14,7 @@ __protected__ = True
 
 # Positions in the list that ``_stat_fields`` returns. Each is 3 less than its number in proc(5).
 _STATE = 0
+_PARENT = 1
 _USER_TIME = 11
 _SYSTEM_TIME = 12
 _START_TIME = 19
@@ -52,6 +53,12 @@ def start_time(pid: int) -> str | None:
     if len(fields) <= _START_TIME:
         return _UNKNOWN
     return fields[_START_TIME].decode()
+
+
+def parent(pid: int) -> int:
+    """The id of a process's parent, or 0 if that cannot be seen."""
+    fields = _stat_fields(str(pid))
+    return int(fields[_PARENT]) if fields else 0
 
 
 def is_gone(pid: int, started: str) -> bool:

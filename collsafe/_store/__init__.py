@@ -26,4 +26,5 @@ The files, from the bottom up:
   ``roll_caller`` and ``farewell``.
 * The thread of the blocks: ``team`` is the entry point. It uses ``waiter``, ``vote`` (with
   ``host_relay``), ``recovery`` and ``strict``. ``whole_program`` adds what ``collsafe run`` needs.
+* Before there is a process group: ``start_watch``, with its keys in ``start_board``.
 """

@@ -11,14 +11,18 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from collsafe import _settings
+from collsafe._protocol.diagnosis import starts
 from collsafe._protocol.diagnosis.looks import Look
-from collsafe._protocol.diagnosis.offline import Offline
+from collsafe._protocol.diagnosis.offline import Offline, launcher_gone
 from collsafe._protocol.ledger import MAX_OPS
 from collsafe._protocol.messages import Answer, State, Verdict
-from collsafe._runtime import processes
+from collsafe._runtime import launchers, orphans, processes
+from collsafe._runtime.cpython import frames, source
 from collsafe._runtime.lookout import Lookout, warn
+from collsafe._runtime.signals import aborts
 from collsafe._runtime.team import Agreement
 from collsafe._runtime.thread_state import ThreadState
+from collsafe._store import start_watch
 from collsafe._store.access import StoreAccess
 from collsafe._store.handshake import Process
 from collsafe._store.operations import Operations
@@ -30,6 +34,15 @@ MAX_PROBED_RANKS = 8
 _OPS_IN_ANSWER = 64
 """How many of each channel's operations an answer lists, unless the call asks for all."""
 _STORE_IS_SILENT = "its store does not reply"
+_HAS_NOT_STARTED = "it has not come through init_process_group"
+
+
+def _none_unused(ident: int) -> tuple[str, ...]:
+    return ()
+
+
+find_unused_parameters: Callable[[int], tuple[str, ...]] = _none_unused
+"""Names the parameters that a thread's backward pass left out. Code that knows DDP sets it."""
 
 
 class TeamLookout:
@@ -79,11 +92,23 @@ class TeamLookout:
         current device.
         """
         team = self._team
+        aborts.attend(team.job)
+        self._end_if_orphaned()
         self._operations.poll()
         look = self._look_at_thread()
         if self._speaks_for_thread() and not team.job.state.ended:
             self._lookout.mention_if_busy(team.thread, look, team.rank)
         return look
+
+    def _end_if_orphaned(self) -> None:
+        """Under ``collsafe run``: end the job if the launcher of its ranks has ended."""
+        job = self._team.job
+        launcher = orphans.launcher() if job.ambient_timeout else None
+        if launcher is None or job.state.ended or not launcher.is_gone:
+            return
+        # Another job may have inherited the launcher's variables, and be meant to outlive it.
+        if launchers.launched_as() == (job.rank, job.size):
+            job.end(launcher_gone(job.rank, job.host, launcher.name, launcher.pid))
 
     def _speaks_for_thread(self) -> bool:
         """Whether this team is the one, among the thread's teams, that logs the thread's stack.
@@ -148,6 +173,16 @@ class TeamLookout:
                 pages=operations.ledger.pages(MAX_OPS if is_deep else _OPS_IN_ANSWER),
                 shared=operations.shared_groups(),
                 unseen=operations.unseen_groups(),
+                is_aborting=aborts.is_held,
+            )
+
+        # What follows may wait, and so must not run under the lock.
+        answer = self._lookout.with_worker(answer)
+        if is_deep and answer.state is not State.RUNNING:
+            answer = dataclasses.replace(
+                answer,
+                source=source.around(frames.of_thread(thread.ident)),
+                unused=find_unused_parameters(thread.ident),
             )
         return self.with_losses(answer)
 
@@ -158,6 +193,9 @@ class TeamLookout:
 
         ``reason`` says what they have failed to do.
         """
+        job = self._team.job
+        if job.ambient_timeout and job.teams[0].machine is self._team.machine:
+            reason = _HAS_NOT_STARTED  # This team is made along with the process group.
         look = self.look()
         if self._offline.is_waiting(look):
             self._judge_wait(look, find_ranks(), reason)
@@ -210,8 +248,12 @@ class TeamLookout:
             lost |= self._operations.closed_by(peers)
         warn_after = _settings.latest.warn_after
         outcome = self._offline.missing(look, answer, awaited, lost, reason, warn_after)
+        is_worth_notes = outcome and reason == _HAS_NOT_STARTED and not lost
+        notes = start_watch.notes_of(awaited) if is_worth_notes else {}
         if isinstance(outcome, Verdict):
-            job.end(outcome)
+            job.end(starts.with_notes(outcome, notes) if notes else outcome)
         else:
+            if notes:
+                outcome += starts.where(notes)
             unknown_hosts = dict.fromkeys(awaited, "")
             warn(outcome, unknown_hosts, look.waited)

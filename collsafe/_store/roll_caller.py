@@ -141,6 +141,8 @@ class RollCaller:
 
         if self._policy.notice is not None:
             return self._policy.notice.event
+        if self._policy.needs_deep_call:
+            return RollCall(team.rank, is_deep=True)
         if comparisons is not None:
             is_time = self._policy.has_interval_passed(look.now)
             compared = comparisons.to_post(exit_number)

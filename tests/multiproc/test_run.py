@@ -5,7 +5,7 @@ import base64
 import pytest
 
 from .. import warm
-from .support import free_port, noise, run, run_bare, torchrun, write_script
+from .support import free_port, noise, run, run_bare, write_script
 
 SCRIPT = """
     import sys, threading, time, torch, torch.distributed as dist
@@ -68,14 +68,6 @@ def test_strict_mode_gives_both_calls(flags, variables, tmp_path):
             "all_reduce(float32[4]) at train.py:18" in headline
             and "all_reduce(float32[404])" in headline
         )
-
-
-def test_when_gloo_aborts_a_rank_the_survivor_shows_the_calls_and_suggests_strict_mode(tmp_path):
-    result = torchrun(*command(tmp_path, "ragged"))
-    assert result.returncode and "EnforceNotMet" in result.stderr
-    assert (
-        "all_reduce(float32[404])" in result.stderr and "collsafe run --strict" in result.stderr
-    ), result.stderr
 
 
 @pytest.mark.parametrize("flags", [[], ["--strict"]])

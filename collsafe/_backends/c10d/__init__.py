@@ -2,7 +2,7 @@
 
 The *tap* is where collsafe sees each of torch's collectives as it is issued. ``job`` holds what
 collsafe keeps for one life of the default process group. ``current`` starts that job and closes it,
-and ``program`` adds what ``collsafe run`` needs.
+and ``program`` adds what ``collsafe run`` needs, with ``meetings``.
 
 Importing this package imports torch.
 """

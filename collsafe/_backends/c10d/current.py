@@ -17,10 +17,11 @@ import torch.distributed as dist
 
 from collsafe import _settings
 from collsafe._backends.c10d.job import TorchJob, error_in_flight
-from collsafe._runtime import ending, journal, patches, worker_stacks
-from collsafe._runtime.signals import sigterm
+from collsafe._runtime import ending, journal, patches, worker_stacks, worker_waits
+from collsafe._runtime.signals import aborts, sigterm
 from collsafe._runtime.team import Team
 from collsafe._store.access import outlast_guests
+from collsafe._torch import internals
 from collsafe._torch.tap import tap
 from collsafe._torch.tap.traffic import Traffic
 
@@ -79,6 +80,9 @@ def _start_job(world: dist.ProcessGroup) -> TorchJob:
     if _settings.latest.journal:
         sigterm.defer(job.before_termination)
     worker_stacks.install()
+    worker_waits.install()
+    if "gloo" in internals.backends(world):
+        aborts.arm()
     tap.install()
     tap.observer = Traffic(job.process)
     patches.on_removal(patches.Patch.TAP, "its job", close_current)
@@ -92,6 +96,7 @@ def _forget_job(job: TorchJob) -> None:
     if _current is job:
         _current = None
         tap.observer = None
+        aborts.disarm()
 
 
 def close_current() -> None:
@@ -126,6 +131,7 @@ def _after_fork() -> None:
     """In a forked child, drop the parent's job without telling the parent's peers."""
     global _current, _parents_world, _creating
     tap.observer = None
+    aborts.disarm()
     _creating = threading.Lock()  # A thread that the child lacks may have held the old lock.
     if _current is None:
         return

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -16,16 +17,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from collsafe._backends.c10d import meetings
 from collsafe._backends.c10d.current import current_job, team_for
 from collsafe._backends.c10d.job import TorchTeam, error_in_flight
 from collsafe._protocol import exceptions
 from collsafe._protocol.causes import verdict_of
 from collsafe._protocol.messages import Problem, Verdict
-from collsafe._runtime import ending
+from collsafe._runtime import ending, orphans
 from collsafe._runtime.link_errors import link_error
 from collsafe._runtime.signals import sigterm
 from collsafe._runtime.team import JobEnded
-from collsafe._store import whole_program
+from collsafe._store import start_watch, whole_program
 from collsafe._torch import internals
 from collsafe._torch.device import settings
 
@@ -36,12 +38,16 @@ def watch(timeout: float, is_strict: bool) -> None:
     """Patch torch, so that each default process group is watched from its start to its end."""
 
     def wrap_init(init: Callable[..., Any]) -> Callable[..., Any]:
+        parameter_names = list(inspect.signature(init).parameters)
+
         @functools.wraps(init)
         def init_process_group(*args: Any, **kwargs: Any) -> Any:
             if torch.accelerator.current_accelerator() is not None:
                 settings.keep_watchdog_from_ending_process()
                 settings.free_the_gil_in_compiled_launches()
-            result = init(*args, **kwargs)
+            arguments = dict(zip(parameter_names, args, strict=False), **kwargs)
+            with meetings.watched(arguments, timeout):
+                result = init(*args, **kwargs)
             _start_watching(timeout, is_strict)
             return result
 
@@ -58,6 +64,8 @@ def watch(timeout: float, is_strict: bool) -> None:
         return destroy_process_group
 
     internals.wrap_initialisation(wrap_init, wrap_destroy)
+    orphans.launcher()  # The result is kept, for the time when the launcher may be gone.
+    start_watch.expect_meeting(timeout)
 
 
 def _start_watching(timeout: float, is_strict: bool) -> None:

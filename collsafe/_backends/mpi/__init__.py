@@ -41,7 +41,7 @@ Files, from the user's side down:
   takes back the sends and receives of a failed block.
 - ``process`` starts the job and its monitor, and ends both. ``exits`` sees the program end.
 - ``monitor`` is the thread that reads letters and holds roll calls. ``lookout`` and
-  ``unguarded_calls`` tell it what the user's thread is doing.
+  ``unguarded_calls`` tell it what the user's thread is doing, and ``tallies`` counts its calls.
 - ``job`` holds the state of this process, and ``control_comm`` that of one communicator.
 
 ``_runtime/cpython/module_marks.py`` explains the marks below the imports, such as

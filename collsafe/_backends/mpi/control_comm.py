@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
+from collsafe._backends.mpi import tallies
 from collsafe._protocol import ballots, wire
 from collsafe._protocol.ballots import Ballot
 from collsafe._protocol.messages import Fatal
@@ -112,6 +113,7 @@ class ControlComm:
         self.votes_cast = 1
         self.private, request = self.public.Idup()
         finish(request)
+        tallies.ignore(self.private)
         self.private.Set_errhandler(MPI.ERRORS_RETURN)
         self.id = self.maximum(secrets.randbits(62), finish)
         self.is_joined = True

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import threading
+import dataclasses
 from collections.abc import Sequence
 
 from collsafe import _settings
+from collsafe._backends.mpi import tallies
 from collsafe._backends.mpi.control_comm import ControlComm
 from collsafe._backends.mpi.job import MpiJob, MpiWait, OpenBlock
 from collsafe._backends.mpi.unguarded_calls import UnguardedCallDetector
@@ -14,7 +15,6 @@ from collsafe._protocol.diagnosis.looks import Look, Wait
 from collsafe._protocol.messages import State
 from collsafe._protocol.messages.letters import Awaits, Presence
 from collsafe._runtime.lookout import Lookout
-from collsafe._runtime.thread_state import ThreadState
 
 __protected__ = True
 
@@ -91,14 +91,19 @@ class MpiLookout:
             needs=_ranks_awaited(wait, control),
             causes=job.farewell or thread.causes,
         )
+        answer = self._lookout.with_worker(answer)
 
         has_left = look.wait.state is State.LEFT
+        unguarded = self._unguarded.call
+        waits_on = 0 if wait is None else wait.control.id
         if has_left:
             awaits = Awaits.NOTHING
         elif wait is not None:
             awaits = wait.awaits
-        elif self._unguarded.call is not None:
-            awaits = self._unguarded.call.awaits
+        elif unguarded is not None:
+            awaits = unguarded.awaits
+            waits_on = unguarded.tally_id
+            answer = dataclasses.replace(answer, needs=unguarded.needs)
         else:
             awaits = Awaits.NOTHING
 
@@ -111,10 +116,11 @@ class MpiLookout:
         return Presence(
             answer,
             awaits,
-            control=0 if wait is None else wait.control.id,
+            control=waits_on,
             cast=tuple(votes_cast.items()),
-            may_send=not has_left and (has_open_sends or _has_other_threads(thread)),
+            may_send=not has_left and has_open_sends,
             broke_off=job.broke_off,
+            counts=tallies.counts(),
         )
 
     def mention_if_busy(self, look: Look) -> None:
@@ -161,11 +167,3 @@ def _has_open_sends(open_blocks: Sequence[OpenBlock]) -> bool:
         if log is not None and any(request for _, _, request in list(log.sends)):
             return True
     return False
-
-
-def _has_other_threads(thread_of_blocks: ThreadState) -> bool:
-    """Whether the program has another thread, which could send what a peer is waiting for."""
-    return any(
-        thread.ident != thread_of_blocks.ident and not thread.name.startswith("collsafe")
-        for thread in threading.enumerate()
-    )

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import os
 import sys
+import time
+from array import array
 
 from mpi4py import MPI
 
 from collsafe._backends.mpi.exits import ExitWatch
 from collsafe._backends.mpi.job import MpiJob
 from collsafe._backends.mpi.monitor import MpiMonitor
+from collsafe._protocol import timing
 from collsafe._protocol.causes import verdict_of
 from collsafe._protocol.messages import Problem, Verdict
 from collsafe._runtime.system import require_support
+from collsafe._settings import log
 
 __protected__ = True
 
 _monitor: MpiMonitor | None = None
+_abandoned_buffers: list[object] = []
+"""MPI may still write to the buffer of a collective that was given up."""
 
 
 def current_monitor() -> MpiMonitor:
@@ -49,6 +55,26 @@ def last_error(error: BaseException) -> None:
         return  # The error came from collsafe, so the peers have it too.
     job.owner.told.set()
     job.end(Verdict(job.causes_of(error), problem=Problem(f"rank {job.rank} did not catch it")))
+
+
+def can_all_ranks_be_watched(timeout: float) -> bool:
+    """Whether MPI lets a monitor run on every rank. If not, rank 0 logs why. All must call this."""
+    level = array("i", [MPI.Query_thread()])
+    request = MPI.COMM_WORLD.Iallreduce(MPI.IN_PLACE, [level, MPI.INT], MPI.MIN)
+    deadline = time.monotonic() + timeout
+    while not request.Test():
+        if time.monotonic() > deadline:
+            _abandoned_buffers.append(level)
+            break
+        time.sleep(timing.MPI_NAP)
+
+    is_enough = level[0] >= MPI.THREAD_MULTIPLE
+    if not is_enough and MPI.COMM_WORLD.rank == 0:
+        log.warning(
+            "collsafe: the job runs on, but its MPI calls are not watched. That would take "
+            "MPI_THREAD_MULTIPLE, and MPI was started at a lower level."
+        )
+    return is_enough
 
 
 def _require_usable_mpi() -> None:

@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 
 from mpi4py import MPI
 
-from collsafe._backends.mpi import p2p_log, process
+from collsafe._backends.mpi import p2p_log, process, tallies
 from collsafe._backends.mpi.control_comm import ControlComm
 from collsafe._backends.mpi.job import MpiJob, MpiWait, OpenBlock
 from collsafe._backends.mpi.monitor import MpiMonitor
@@ -77,10 +77,13 @@ def team_for(comm: Any) -> Team:
 def watch(timeout: float) -> bool:
     """For ``collsafe run``: bound the waits of the whole program, and not only of its blocks.
 
-    Returns False, and does nothing, unless MPI is running on several ranks.
+    Returns False, and does nothing, unless MPI is running on several ranks and lets a monitor run.
     """
     if not MPI.Is_initialized() or MPI.COMM_WORLD.size == 1:
         return False
+    if not process.can_all_ranks_be_watched(timeout):
+        return False
+    tallies.install()
     team_for(MPI.COMM_WORLD).connect(timeout)
     process.current_monitor().job.ambient_timeout = timeout
     return True

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
+from collsafe._backends.mpi import tallies
 from collsafe._protocol import timing
 from collsafe._protocol.messages.letters import Awaits
 from collsafe._runtime.cpython import frames, statements
@@ -47,6 +48,10 @@ class UnguardedCall(NamedTuple):
     name: str
     """The call, as reports name it."""
     awaits: Awaits
+    tally_id: int = 0
+    """For a call that is counted: the id of its ``Counts``."""
+    needs: tuple[int, ...] = ()
+    """For such a call: the ranks that take part, or that could send or receive the message."""
 
 
 class UnguardedCallDetector:
@@ -99,6 +104,10 @@ def _recognise_call(frame: FrameType, read_locals: bool) -> UnguardedCall | None
     module = frames.module_of(frame)
     if module.startswith("torch.distributed") and "wait" in statements.names_on_line(frame):
         return UnguardedCall(f"torch.distributed.{frame.f_code.co_name}", Awaits.UNGUARDED)
+
+    counted = tallies.call_in(frame)
+    if counted is not None:
+        return UnguardedCall(*counted)
 
     caller = _caller_of_guard(frame)
     if caller is not frame:

@@ -13,4 +13,6 @@ When to ask and warn    ``timeouts`` (on a store), ``nudges`` (on MPI), ``offlin
                         ask), ``comparisons`` (under ``collsafe run``)
 Reading the answers     ``roll``, and ``roll_calls`` (on a store) or ``mpi_roll_calls``
 The single findings     ``lost_ranks``, ``mismatches``, ``deadlock`` with ``wait_graph``, ``stalls``
+Their deeper causes     ``group_calls``, ``unused``
+Before there is a team  ``starts``
 """

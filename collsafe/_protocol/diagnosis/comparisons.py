@@ -97,8 +97,7 @@ class Comparisons:
 
     def conclude(self, roll: Roll, index: int) -> None:
         """Compare the ledgers in the answers to this rank's call, which is at ``index``."""
-        is_recovering = any(answer.frozen or answer.released for answer in roll.answers.values())
-        finding = None if is_recovering else mismatched(roll)
+        finding = None if roll.is_recovering else mismatched(roll)
         if finding is None:
             self._result = _Result(Compared(index, _reached(roll)), roll.own.exit_number)
         elif self._is_own_call_deep:

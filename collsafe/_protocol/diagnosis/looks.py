@@ -22,7 +22,7 @@ from collsafe._protocol.ops import Channel
 
 __protected__ = True
 
-_MAX_CLASSES_TOLD = 64
+_MAX_TOPICS_TOLD = 64
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class Reminder:
     def __init__(self) -> None:
         self._given_at = -math.inf
         self._waited_when_given = 0.0
-        self._classes_told: set[str] = set()
+        self._topics_told: set[str] = set()
 
     def is_due(self, now: float, waited: float, first: float) -> bool:
         """Whether a wait that has lasted ``waited`` seconds is due for a warning."""
@@ -163,16 +163,17 @@ class Reminder:
         self.given(now, waited)
         return True
 
-    def take_exception(self, class_name: str) -> bool:
-        """Whether this exception class has yet to be reported. If so, it now counts as reported.
+    def take_topic(self, topic: str) -> bool:
+        """Whether this topic has yet to be reported. If so, it now counts as reported.
 
-        An exception that keeps peers waiting is reported at once, but only the first of its class.
+        A topic is the class of an exception that keeps peers waiting, or the place of a suspected
+        deadlock. Those are reported at once, but only the first time.
         """
-        if not class_name or class_name in self._classes_told:
+        if not topic or topic in self._topics_told:
             return False
-        if len(self._classes_told) >= _MAX_CLASSES_TOLD:
+        if len(self._topics_told) >= _MAX_TOPICS_TOLD:
             return False
-        self._classes_told.add(class_name)
+        self._topics_told.add(topic)
         return True
 
 

@@ -82,7 +82,7 @@ def losses(roll: Roll) -> Fatal | None:
     # Operations that do not match may be what killed the rank, so they come first.
     causes = [crossing.cause for crossing in find_crossings(roll)][:1]
     for ranks in camps_by({rank: statuses.get(rank) for rank in gone}):
-        evidence = f"the process is gone ({_describe_status(statuses.get(ranks[0]))})"
+        evidence = f"the process is gone ({describe_status(statuses.get(ranks[0]))})"
         causes.append(lost(ranks, roll.hosts, evidence, table, hint))
         table = ""  # It is shown once.
     if cut_off:
@@ -102,7 +102,7 @@ def _cut_off(roll: Roll) -> set[int]:
     return set(roll.disconnected) - _gone(roll) - roll.answers.keys()
 
 
-def _describe_status(status: int | None) -> str:
+def describe_status(status: int | None) -> str:
     """How a process ended, given its exit code, its negated signal, or None if that is unknown."""
     if status is None:
         return "it crashed, was killed, or ran out of host memory"
@@ -139,14 +139,14 @@ def _last_calls(roll: Roll, missing: set[int], statuses: set[int | None]) -> _Ev
 def _may_have_died_of_sizes(caller: Answer, page: Page, statuses: set[int | None]) -> bool:
     """Whether tensors of different sizes in the page's last operation could explain the loss.
 
-    Gloo aborts a process that is sent more than it expects, so that rank cannot report the
-    mismatch.
+    Gloo aborts a process that is sent more than it expects. Where the program has a handler of its
+    own for that, the abort is not held up, and the rank cannot report the mismatch.
     """
     if page.channel.backend != "gloo":
         return False
     if caller.is_strict or not shared_specs(page.ops[-1].call):
         return False  # The sizes were compared beforehand, or need not be equal.
-    return None in statuses or -signal.SIGABRT in statuses
+    return -signal.SIGABRT in statuses
 
 
 # Ranks that have left

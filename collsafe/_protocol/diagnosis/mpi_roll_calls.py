@@ -2,7 +2,8 @@
 
 In place of a ledger, each rank's ``Presence`` says what it awaits, and how many votes it has cast
 on each control communicator (see ``ballots.py``). A rank in a vote waits for those that have cast
-fewer. A rank that awaits a message waits for any that could send it.
+fewer. A rank that awaits a message waits for any that could send it. ``plain_mpi`` has the rules
+for calls on plain communicators.
 
 Answers come at different instants. So a wait counts only if it is *settled*: if it had begun well
 before the call went out.
@@ -15,9 +16,10 @@ from collections.abc import Mapping
 
 from collsafe._protocol import hints, timing
 from collsafe._protocol.blame import blame_handlers, went_different_ways
+from collsafe._protocol.diagnosis import stalls
 from collsafe._protocol.diagnosis.lost_ranks import desertion
+from collsafe._protocol.diagnosis.plain_mpi import PLAIN_WAITS, PlainWaits
 from collsafe._protocol.diagnosis.roll import Roll, fatal, whereabouts
-from collsafe._protocol.diagnosis.stalls import stalled
 from collsafe._protocol.folding import fold_places
 from collsafe._protocol.messages import Cause, Fatal, State
 from collsafe._protocol.messages.letters import Awaits, Nudge, Presence
@@ -32,10 +34,11 @@ def diagnose(roll: Roll, present: Mapping[int, Presence], nudge: Nudge) -> Fatal
 
     ``present`` are the replies that ``roll`` was made from. ``nudge`` is what asked for the call.
     """
-    stuck = _find_stuck(roll, present)
-    waiting = {rank for rank in stuck if roll.answers[rank].state is not State.LEFT}
-    if waiting:
-        return _explain_deadlock(roll, present, waiting, stuck)
+    # A thread that might yet make the missing call has until the timeout to do so.
+    is_overdue = bool(roll.staying) and roll.idle >= nudge.timeout
+    deadlock = _find_deadlock(roll, present, counts_on_threads=not is_overdue)
+    if deadlock is not None:
+        return deadlock
 
     staying = {
         rank: presence
@@ -61,7 +64,17 @@ def diagnose(roll: Roll, present: Mapping[int, Presence], nudge: Nudge) -> Fatal
         may_compute = any(presence.awaits is Awaits.LIBRARY for presence in staying.values())
         if may_compute or not all_wait:
             return None
-    return stalled(roll, nudge.timeout)
+    return stalls.stalled(roll, nudge.timeout)
+
+
+def suspicion(roll: Roll, present: Mapping[int, Presence]) -> stalls.Suspicion | None:
+    """What to log if only other threads of the program can end the ranks' waits."""
+    if not any(answer.threads for answer in roll.answers.values()):
+        return None
+    deadlock = _find_deadlock(roll, present, counts_on_threads=False)
+    if deadlock is None or not deadlock.verdict.causes:
+        return None
+    return stalls.suspicion(roll, deadlock.verdict.causes[0])
 
 
 def _is_settled(roll: Roll, presence: Presence) -> bool:
@@ -78,7 +91,7 @@ def _has_any_raised(roll: Roll) -> bool:
 
 def _beyond_release(staying: Mapping[int, Presence], present: Mapping[int, Presence]) -> list[int]:
     """The ranks of ``staying`` whose wait a refused vote does not end."""
-    beyond_reach = {Awaits.UNGUARDED, Awaits.LIBRARY, Awaits.TRANSFER}
+    beyond_reach = {Awaits.UNGUARDED, Awaits.LIBRARY, Awaits.TRANSFER, *PLAIN_WAITS}
     # A collective that has passed its vote ends by itself, unless it has raised on some rank.
     if any(presence.broke_off for presence in present.values()):
         beyond_reach.add(Awaits.COLLECTIVE)
@@ -88,11 +101,23 @@ def _beyond_release(staying: Mapping[int, Presence], present: Mapping[int, Prese
 # Finding a deadlock
 
 
-def _find_stuck(roll: Roll, present: Mapping[int, Presence]) -> _Needs:
-    """The largest set of ranks that have left or wait for others of the set, with their needs."""
+def _find_deadlock(
+    roll: Roll, present: Mapping[int, Presence], counts_on_threads: bool
+) -> Fatal | None:
+    threaded = {rank for rank, answer in roll.answers.items() if answer.threads}
+    stuck = _find_stuck(roll, present, threaded if counts_on_threads else set())
+    waiting = {rank for rank in stuck if roll.answers[rank].state is not State.LEFT}
+    return _explain_deadlock(roll, present, waiting, stuck) if waiting else None
+
+
+def _find_stuck(roll: Roll, present: Mapping[int, Presence], threaded: set[int]) -> _Needs:
+    """The largest set of ranks that have left or wait for others of the set, with their needs.
+
+    The ranks in ``threaded`` may make any plain call, even while they are stuck.
+    """
     stuck = _settled_waits(roll, present)
     while True:
-        free = [rank for rank in stuck if not _is_held(rank, stuck, present)]
+        free = [rank for rank in stuck if not _is_held(rank, stuck, present, threaded)]
         if not free:
             return stuck
         for rank in free:
@@ -111,6 +136,9 @@ def _settled_waits(roll: Roll, present: Mapping[int, Presence]) -> _Needs:
 
     # Thousands of ranks may wait in the same vote, so who is absent from it is found once.
     absent_from_vote: dict[tuple[int, int], frozenset[int]] = {}
+    # Counts tell nothing while a rank is silent. And after a failure, ``diagnose`` knows better.
+    are_counts_of_use = len(present) == len(roll.team) and not _has_any_raised(roll)
+    plain_waits = PlainWaits(present)
     needs: _Needs = {}
     for rank, presence in present.items():
         members = presence.answer.needs or roll.team
@@ -118,6 +146,9 @@ def _settled_waits(roll: Roll, present: Mapping[int, Presence]) -> _Needs:
             needs[rank] = frozenset()
         elif presence.awaits is Awaits.MESSAGE and _is_settled(roll, presence):
             needs[rank] = frozenset(members) - {rank}
+        elif presence.awaits in PLAIN_WAITS:
+            if are_counts_of_use and _is_settled(roll, presence) and plain_waits.needs(rank):
+                needs[rank] = plain_waits.needs(rank)
         elif presence.awaits is Awaits.VOTE and _is_settled(roll, presence):
             control = presence.control
             vote_number = votes_of(rank, control)
@@ -128,15 +159,19 @@ def _settled_waits(roll: Roll, present: Mapping[int, Presence]) -> _Needs:
     return needs
 
 
-def _is_held(rank: int, stuck: _Needs, present: Mapping[int, Presence]) -> bool:
+def _is_held(rank: int, stuck: _Needs, present: Mapping[int, Presence], threaded: set[int]) -> bool:
     """Whether ``rank`` cannot move as long as the ranks in ``stuck`` do not."""
     awaits = present[rank].awaits
     if awaits is Awaits.VOTE:
         # A vote needs every rank, so one stuck rank is enough to hold it up.
         return not stuck.keys().isdisjoint(stuck[rank])
-    if awaits is Awaits.MESSAGE:
+    if awaits in (Awaits.PLAIN_COLLECTIVE, Awaits.PLAIN_SEND):
+        return any(peer in stuck and peer not in threaded for peer in stuck[rank])
+    if awaits in (Awaits.MESSAGE, Awaits.PLAIN_RECEIVE):
         # Any one sender can end the wait, even another thread of the rank itself.
-        senders = (*stuck[rank], rank)
+        senders = {*stuck[rank], rank} if awaits is Awaits.MESSAGE else stuck[rank]
+        if not threaded.isdisjoint(senders):
+            return False
         return all(sender in stuck and not present[sender].may_send for sender in senders)
     return True
 

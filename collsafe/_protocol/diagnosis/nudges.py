@@ -81,7 +81,10 @@ class Nudges:
             return finding.verdict
         if by.has_left or not roll.staying:
             return ""  # A rank that waits only to exit is worth no warning.
-        is_new_exception = self._reminder.take_exception(roll.handled_class)
+        suspicion = mpi_roll_calls.suspicion(roll, present)
+        if suspicion is not None and self._reminder.take_topic(suspicion.topic):
+            return suspicion.text
+        is_new_exception = self._reminder.take_topic(roll.handled_class)
         if is_new_exception or self._reminder.take(now, roll.idle, first):
             return stalls.notice(roll)
         return ""

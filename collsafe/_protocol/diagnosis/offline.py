@@ -115,6 +115,15 @@ class Offline:
         return _lone_verdict(own, cause, "the store is gone")
 
 
+def launcher_gone(rank: int, host: str, name: str, pid: int) -> Verdict:
+    """The verdict of a rank whose launcher has ended."""
+    message = f"the launcher is gone: {name} (pid {pid}) has ended, and left rank {rank} behind"
+    cause = diagnosed(RankLostError, [rank], {rank: host}, message)
+    return Verdict(
+        (cause,), problem=Problem("nothing would stop its ranks, or collect their status")
+    )
+
+
 def _lone_verdict(answer: Answer, diagnosis: Cause, problem: str) -> Verdict:
     """The verdict that one rank reaches alone: ``diagnosis``, and whatever it has raised itself."""
     return Verdict(

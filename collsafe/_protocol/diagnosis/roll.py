@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from collsafe._protocol.folding import fold_causes, fold_places
 from collsafe._protocol.messages import Answer, Cause, Fatal, Handling, Problem, State, Verdict
+from collsafe._protocol.ops import Op
 from collsafe._protocol.text import name_block
 
 _LEAST_WAITING_FIRST = (State.RUNNING, State.SYNCING, State.QUEUED, State.BLOCKED)
@@ -46,6 +47,11 @@ class Roll:
         """The answers of the ranks at the caller's exit, whose ledgers count from one point."""
         exit_number = self.own.exit_number
         return [answer for answer in self.answers.values() if answer.exit_number == exit_number]
+
+    @property
+    def is_recovering(self) -> bool:
+        """Whether some rank is in the midst of the recovery from a failure."""
+        return any(answer.frozen or answer.released for answer in self.answers.values())
 
     @property
     def idle(self) -> float:
@@ -120,6 +126,15 @@ def innermost_block(answer: Answer) -> str:
     return answer.path[-1] if answer.path else ""
 
 
+def awaited_ops(answer: Answer) -> list[Op]:
+    """The operations that the rank is blocked on, as far as they are on record."""
+    pages = {page.channel: page for page in answer.pages}
+    ops = [
+        pages[channel].at(position) for channel, position in answer.blocked_on if channel in pages
+    ]
+    return [op for op in ops if op is not None]
+
+
 def whereabouts(answer: Answer) -> str:
     """What a rank is doing and where, such as "waiting in barrier() at train.py:12"."""
     if answer.state is State.LEFT:
@@ -135,6 +150,8 @@ def whereabouts(answer: Answer) -> str:
         return f"waiting at the end of a block on another group{at_site}"
 
     outside = "" if answer.path else " (outside any block)"
+    if answer.worker:
+        return f"waiting{at_site}{outside} for {answer.worker}"
     if answer.state is State.RUNNING:
         return f"running{at_site}{outside}"
     if answer.state is State.SYNCING:

@@ -6,7 +6,7 @@ example, a lost rank also makes its peers stall, and the loss is the better expl
 
 from __future__ import annotations
 
-from collsafe._protocol.diagnosis import deadlock, lost_ranks, mismatches, stalls
+from collsafe._protocol.diagnosis import deadlock, group_calls, lost_ranks, mismatches, stalls
 from collsafe._protocol.diagnosis.roll import Roll
 from collsafe._protocol.messages import Alarm, Fatal, State
 
@@ -18,13 +18,17 @@ def diagnose(roll: Roll, timeout: float) -> Alarm | Fatal | None:
 
     An ``Alarm`` means a deadlock that failing a block will release. ``Fatal`` ends the job.
     """
-    return (
-        lost_ranks.needed_losses(roll)
-        or mismatches.hanging_on_mismatch(roll)
-        or deadlock.deadlocked(roll)
+    loss = lost_ranks.needed_losses(roll)
+    if loss is not None:
+        return loss
+    finding = (
+        mismatches.hanging_on_mismatch(roll)
+        or mismatches.aborting(roll)
+        or deadlock.deadlocked(roll, timeout)
         or lost_ranks.deserted_device(roll)
         or stalls.stalled(roll, timeout)
     )
+    return group_calls.differing(roll, is_stuck=finding is not None) or finding
 
 
 def missed_beat(roll: Roll, reason: str) -> Fatal:

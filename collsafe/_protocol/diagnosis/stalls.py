@@ -7,6 +7,7 @@ blamed, each with its stack.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from collsafe._protocol import timing
 from collsafe._protocol.blame import blame_handlers, diagnosed, find_handlers
@@ -16,6 +17,35 @@ from collsafe._protocol.folding import fold_places, list_places
 from collsafe._protocol.messages import Answer, Cause, Fatal, State
 from collsafe._protocol.text import duration, first_line, name_ranks
 from collsafe.errors import StallError
+
+
+class Suspicion(NamedTuple):
+    """A deadlock that is not proved, since a thread might yet make the missing call."""
+
+    topic: str
+    """The same whenever the ranks wait at the same lines, so that a sound loop is logged once."""
+    text: str
+
+
+def suspicion(roll: Roll, deadlock: Cause) -> Suspicion:
+    sites = sorted({answer.site for answer in roll.answers.values()})
+    text = (
+        f"this may be a deadlock: {first_line(deadlock.message)}. But {_name_thread(roll)} "
+        "might still make the missing call, so the job goes on until the timeout."
+    )
+    if deadlock.hint:
+        text += f" If it is a deadlock: {deadlock.hint}."
+    return Suspicion(first_line(f"a deadlock at {' '.join(sites)}"), text)
+
+
+def threads_in_vain(roll: Roll, timeout: float) -> str:
+    """The sentence that says why a deadlock was reported only at the timeout."""
+    return f"Nor did {_name_thread(roll)} make it within the timeout of {duration(timeout)}"
+
+
+def _name_thread(roll: Roll) -> str:
+    rank = min(rank for rank, answer in roll.answers.items() if answer.threads)
+    return f"rank {rank}'s thread {roll.answers[rank].threads[0]}"
 
 
 def stalled(roll: Roll, timeout: float) -> Fatal | None:
@@ -36,7 +66,20 @@ def stalled(roll: Roll, timeout: float) -> Fatal | None:
     # Where no rank stands out as late, spare at least those that have given up waiting.
     unbroken = [rank for rank in roll.team if rank not in broken]
     blamed = roll.late or unbroken or roll.team
-    return stall(roll, blamed, f"made no progress for {duration(roll.idle)}, and {reason}")
+    reason = f"made no progress for {duration(roll.idle)}, and {reason}{_describe_sharing(roll)}"
+    return stall(roll, blamed, reason)
+
+
+def _describe_sharing(roll: Roll) -> str:
+    """A sentence on ranks that wait on a group which another of their threads uses too, or ""."""
+    sharing = [
+        answer.rank
+        for answer in roll.answers.values()
+        if any(channel.group in answer.shared for channel, _ in answer.blocked_on)
+    ]
+    if not sharing:
+        return ""
+    return f". On {name_ranks(sharing)}, another thread uses the same process group"
 
 
 def expiring(roll: Roll, limit: float) -> Fatal:
@@ -119,6 +162,8 @@ def notice(roll: Roll) -> str:
     handlers = find_handlers(roll.handling(late))
     if handlers is not None:
         text = f"{handlers.sentence}. Meanwhile {text}"
+    if any(answer.worker for answer in roll.answers.values()):
+        return text  # The places say it all.
     return text + _describe_activity(roll, late)
 
 
@@ -130,6 +175,8 @@ def _describe_activity(roll: Roll, late: Sequence[int]) -> str:
     if not all(rank in roll.answers for rank in late):
         return ""
     answers = roll.answers_of(late)
+    if answers and all(answer.worker for answer in answers):
+        return f". Rank {answers[0].rank} is waiting for {answers[0].worker}"
     activities = {answer.is_working for answer in answers}
     if len(activities) != 1 or None in activities:
         return ""

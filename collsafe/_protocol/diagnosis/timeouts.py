@@ -11,7 +11,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from collsafe._protocol import timing
-from collsafe._protocol.diagnosis import roll_calls, stalls
+from collsafe._protocol.diagnosis import deadlock, roll_calls, stalls, unused
 from collsafe._protocol.diagnosis.looks import Look, Reminder
 from collsafe._protocol.diagnosis.roll import Roll, fatal
 from collsafe._protocol.machine import StateMachine
@@ -55,6 +55,9 @@ class RollCalls:
 
         Only the rank whose notice gets into the log writes the text, so that one line is logged.
         """
+        self.needs_deep_call = False
+        """Whether a finding is being kept back, until a deep call has looked for its cause."""
+        self._has_asked_for_deep_call = False
         self._interval = timing.CALL_INTERVAL + size / _RANKS_PER_SECOND_OF_INTERVAL
         self._last_call_at = -math.inf
         self._next_urgent_call_at = -math.inf
@@ -74,13 +77,14 @@ class RollCalls:
         self._last_call_at = now
         if is_own:
             self._stage_at_own_call = self._stage()
+            self.needs_deep_call = False
 
     def heard_notice(self, now: float, notice: Notice) -> str:
         """Note a notice in the log. Returns the line to log if it is this rank's, or else ""."""
         pending = self.notice
         self.notice = None
         self._reminder.given(now, notice.idle)
-        self._reminder.take_exception(notice.about)
+        self._reminder.take_topic(notice.about)
         if pending is not None and pending.event == notice:
             return pending.text
         return ""
@@ -136,7 +140,10 @@ class RollCalls:
 
         finding = self._diagnose(roll, look, timeout, grace)
         self._schedule_urgent_call(roll, look, timeout)
-        if isinstance(finding, Alarm):
+        if finding is not None and not self._has_asked_for_deep_call and unused.is_possible(roll):
+            self.needs_deep_call = self._has_asked_for_deep_call = True
+        elif isinstance(finding, Alarm):
+            self._has_asked_for_deep_call = False
             self._machine.raise_alarm(finding)
         elif isinstance(finding, Fatal):
             self._machine.end_job(finding.verdict)
@@ -179,11 +186,17 @@ class RollCalls:
         self._next_urgent_call_at = look.now + pause
 
     def _prepare_notice(self, roll: Roll, now: float, is_waiting: bool, warn_after: float) -> None:
-        """Set ``notice`` if a warning is due, or a late rank handles a new class of exception."""
+        """Set ``notice`` if a warning is due, or there is a new suspicion or class of exception."""
+        suspicion = deadlock.suspicion(roll)
+        if suspicion is not None and self._reminder.take_topic(suspicion.topic):
+            event = Notice(self._machine.rank, roll.idle, about=suspicion.topic)
+            self.notice = PendingNotice(event, suspicion.text)
+            return
+
         handled_class = ""
         if is_waiting and roll.idle >= timing.PROOF_MARGIN:
             handled_class = roll.handled_class
-        is_new_exception = self._reminder.take_exception(handled_class)
+        is_new_exception = self._reminder.take_topic(handled_class)
         if is_new_exception or self._reminder.is_due(now, roll.idle, warn_after):
             event = Notice(self._machine.rank, roll.idle, about=handled_class)
             self.notice = PendingNotice(event, stalls.notice(roll))

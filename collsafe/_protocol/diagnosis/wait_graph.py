@@ -5,6 +5,9 @@ for those whose ledgers show that they have not issued it.
 
 A proof needs all ranks at one instant, but their answers come at different ones. So a wait counts
 only if it had begun before the roll call went out: all such waits were under way at that instant.
+
+A rank whose own thread is stuck may still issue an operation from another thread. Unless the caller
+has given up on such threads, a wait for an operation of that rank proves nothing.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from collsafe._protocol import timing
 from collsafe._protocol.lineup import Lineup, line_up
 from collsafe._protocol.messages import Answer, State
-from collsafe._protocol.ops import ANY_SOURCE, Channel
+from collsafe._protocol.ops import ANY_SOURCE, NEW_GROUP, Channel, members_named
 
 
 class WaitGraph:
@@ -49,7 +52,7 @@ class WaitGraph:
             needed |= self._not_issued(answer.rank, channel, position)
         return frozenset(needed)
 
-    def stuck(self) -> set[int]:
+    def stuck(self, counts_on_threads: bool) -> set[int]:
         """The largest set of ranks that have left, or wait for others of the set.
 
         The search starts with every rank that could be stuck. It then removes each rank that a rank
@@ -57,7 +60,10 @@ class WaitGraph:
         """
         stuck = {rank for rank, answer in self._abreast.items() if self._may_be_stuck(answer)}
         while True:
-            free = {rank for rank in stuck if not self._is_held_by(self._abreast[rank], stuck)}
+            mute = stuck
+            if counts_on_threads:
+                mute = {rank for rank in stuck if not self._abreast[rank].threads}
+            free = {rank for rank in stuck if not self._is_held(self._abreast[rank], stuck, mute)}
             if not free:
                 return stuck
             stuck -= free
@@ -67,20 +73,25 @@ class WaitGraph:
             return answer.broken is not None or self.has_lasted(answer)
         return answer.state is State.LEFT
 
-    def _is_held_by(self, answer: Answer, stuck: set[int]) -> bool:
-        """Whether the rank cannot move as long as those in ``stuck`` do not."""
+    def _is_held(self, answer: Answer, stuck: set[int], mute: set[int]) -> bool:
+        """Whether the rank cannot move as long as those in ``stuck`` do not.
+
+        ``mute`` are those of ``stuck`` that can issue no operation meanwhile.
+        """
         if answer.state is State.LEFT:
             return True
-        if answer.state is State.EXIT or answer.on_device:
+        if answer.state is State.EXIT:
             return not stuck.isdisjoint(self.needs(answer))
+        if answer.on_device:
+            return not mute.isdisjoint(self.needs(answer))
         # The host waits for one of these positions, but it is not known which. So all must be held.
         if not answer.blocked_on:
             return False
         for channel, position in answer.blocked_on:
             absent = self._not_issued(answer.rank, channel, position)
-            if stuck.isdisjoint(absent):
+            if mute.isdisjoint(absent):
                 return False
-            if channel.source == ANY_SOURCE and not absent <= stuck:
+            if channel.source == ANY_SOURCE and not absent <= mute:
                 return False  # Any one sender can end a receive from any source.
         return True
 
@@ -106,7 +117,12 @@ class WaitGraph:
             return frozenset()  # A receive from any source may take this send.
         if (channel, position) not in self._absent_from_position:
             self._absent_from_position[channel, position] = frozenset(lineup.ranks_behind(position))
-        return self._absent_from_position[channel, position]
+        absent = self._absent_from_position[channel, position]
+        if channel.backend == NEW_GROUP and absent:
+            # The call waits for the group's members first, and mostly for nobody else.
+            op = lineup.pages[rank].at(position)
+            return absent.intersection(members_named(op.call) if op else ()) or absent
+        return absent
 
     def _possible_senders(self, receiver: int, wildcard: Lineup, position: int) -> frozenset[int]:
         """The ranks that could end a receive from any source.

@@ -128,6 +128,14 @@ class Answer:
     """The ranks of the operations that are unfinished on this rank's device, or ``EVERYONE``."""
     released: bool = False
     """Whether the rank has heard that the stand-ins may be issued."""
+    threads: tuple[str, ...] = ()
+    """Other threads of a rank that waits, which might yet make any call. Each is in words."""
+    worker: str = ""
+    """The worker of a loader that the rank has long been waiting for, in words."""
+    unused: tuple[str, ...] = ()
+    """The parameters whose gradient DDP still lacks. Only a deep call is told of them."""
+    is_aborting: bool = False
+    """Whether Gloo has aborted the process, which is being kept alive for a moment."""
 
     def has_partner(self, rank: int) -> bool:
         """Whether ``rank`` takes part in an operation that is unfinished on this rank's device."""

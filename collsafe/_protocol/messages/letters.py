@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from collsafe._protocol.messages.answers import Answer
 from collsafe._protocol.messages.events import Fatal
@@ -31,6 +32,25 @@ class Awaits(enum.Enum):
     """A call that collsafe does not guard, and only sees on the thread's stack."""
     LIBRARY = "library"
     """A call into C that was given a communicator. It may just as well be computing."""
+    # These three are unguarded too. But they are counted, as calls are under ``collsafe run``.
+    PLAIN_COLLECTIVE = "plain collective"
+    PLAIN_RECEIVE = "plain receive"
+    PLAIN_SEND = "plain send"
+
+
+class Counts(NamedTuple):
+    """The calls that a rank has made on the plain communicators with certain members."""
+
+    tally_id: int
+    """Stands for those members."""
+    collectives: int = 0
+    sends: tuple[tuple[int, int], ...] = ()
+    """Each rank to which it has begun sends, with their number."""
+    receives: int = 0
+    """How many blocking receives have returned."""
+    has_other_receives: bool = False
+    has_uncounted: bool = False
+    """Whether it has used sends or receives that the counts miss, such as persistent ones."""
 
 
 @dataclass(frozen=True)
@@ -65,13 +85,14 @@ class Presence:
     answer: Answer
     awaits: Awaits = Awaits.NOTHING
     control: int = 0
-    """The id of the control communicator on which the rank waits."""
+    """The id of the control communicator on which the rank waits, or else of the ``Counts``."""
     cast: tuple[tuple[int, int], ...] = ()
     """How many votes the rank has cast, by the id of each control communicator."""
     may_send: bool = False
-    """Whether the rank may yet send a message: it has other threads, or sends under way."""
+    """Whether the rank has sends of a block under way."""
     broke_off: bool = False
     """Whether a collective that had passed its vote raised on this rank."""
+    counts: tuple[Counts, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,18 @@ from collsafe._runtime.cpython import frames
 
 __protected__ = True
 
-_WORDS_FOR_A_RANK = {"rank", "main", "master", "primary", "process", "zero"}
-"""Words that suggest a rank test: ``rank == 0``, ``is_main_process``, ``is_global_zero``."""
+_WORDS_FOR_A_RANK = (
+    {"rank"},
+    {"is", "main"},
+    {"is", "master"},
+    {"is", "primary"},
+    {"main", "process"},
+    {"master", "process"},
+    {"process", "index"},
+    {"process", "zero"},
+    {"global", "zero"},
+)
+"""Words that together make a rank test: ``rank == 0``, ``is_main_process``, ``is_global_zero``."""
 _MODULE_CALL = "_call_impl"
 """The function through which torch calls every ``nn.Module``."""
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -111,9 +121,18 @@ def _statements_around(filename: str, line: int) -> tuple[Statement, ...]:
         if isinstance(fork.node, _LOOPS):
             catches_errors = any(inner.kind == hints.TRY for inner in forks[index:])
             ways = _ways_out(fork.node, catches_errors=catches_errors)
+            if ways and _is_in_branch(filename, line, fork.node):
+                ways += (hints.BRANCH,)
         site = f"{os.path.basename(filename)}:{fork.node.lineno}"
         statements.append(Statement(fork.kind, site, ways))
     return tuple(statements)
+
+
+def _is_in_branch(filename: str, line: int, loop: ast.AST) -> bool:
+    """Whether a turn of the loop can pass the line by, because of an ``if``."""
+    path = _path_to(filename, line)
+    inner_nodes = itertools.dropwhile(lambda node: node is not loop, path[:-1])
+    return any(isinstance(node, ast.If) for node in inner_nodes)
 
 
 def _forks_around(filename: str, line: int) -> list[_Fork]:
@@ -159,7 +178,8 @@ def _returns_on_some_ranks(node: ast.stmt) -> bool:
 
 
 def _asks_for_rank(condition: ast.expr) -> bool:
-    return not _WORDS_FOR_A_RANK.isdisjoint(_words(condition))
+    words = _words(condition)
+    return any(telling <= words for telling in _WORDS_FOR_A_RANK)
 
 
 def _ways_out(loop: ast.For | ast.While, *, catches_errors: bool) -> tuple[str, ...]:
@@ -176,6 +196,8 @@ def _ways_out(loop: ast.For | ast.While, *, catches_errors: bool) -> tuple[str, 
     if isinstance(loop, ast.For):
         words = _words(loop.iter)
         follows_data = "range" not in words or "len" in words  # As in ``range(len(loader))``.
+        if isinstance(loop.iter, ast.Tuple | ast.List):
+            follows_data = False  # Its length is written out, and so the same on every rank.
         has_condition = False
     else:
         follows_data = False

@@ -4,9 +4,9 @@ There are two kinds of handler:
 
 - A handler in Python runs in the main thread, between two instructions. So it cannot run while that
   thread is in a collective. The program can see it with ``signal.getsignal``.
-- A handler in C, which is ``faulthandler``'s, runs at once, whatever the threads are doing. All
-  that it can do is to write stacks to a file. Python does not know of it, and still reports the
-  handler that was there before.
+- A handler in C, which is ``faulthandler``'s or the C library's ``sleep``, runs at once, whatever
+  the threads are doing. All that it can do is to write stacks to a file, or to sleep. Python does
+  not know of it, and still reports the handler that was there before.
 
 The program has the last word on both: a handler that it installs replaces collsafe's.
 """
@@ -16,7 +16,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import functools
+import platform
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -31,6 +34,8 @@ Handler = Callback | int | None
 """A function, ``SIG_DFL`` or ``SIG_IGN``. None stands for a handler installed from C."""
 
 _STDERR = 2
+_MACHINES_WITH_KNOWN_SIGACTION = ("x86_64", "aarch64", "ppc64le")
+_SA_RESETHAND = 0x8000_0000
 
 
 # Handlers in Python
@@ -103,6 +108,42 @@ def stop_sending_to_pipe(number: signal.Signals) -> None:
 def dump_stacks_on(number: int) -> None:
     """Have the signal write the stacks of all threads to stderr, even while the GIL is held."""
     faulthandler.register(number, _STDERR, all_threads=True)
+
+
+class _Sigaction(ctypes.Structure):
+    """Linux's ``struct sigaction``."""
+
+    _fields_ = (
+        ("handler", ctypes.c_void_p),
+        ("mask", ctypes.c_uint64 * 16),
+        ("flags", ctypes.c_uint),
+        ("restorer", ctypes.c_void_p),
+    )
+
+
+def sleep_once_on(number: signal.Signals, also_blocking: signal.Signals) -> bool:
+    """Have the thread that next gets the signal sleep, for as many seconds as the signal's number.
+
+    The signal has its usual effect again from the moment that the sleep begins. Returns False, and
+    does nothing, on a system where that cannot be arranged.
+    """
+    if sys.platform != "linux" or platform.machine() not in _MACHINES_WITH_KNOWN_SIGACTION:
+        return False
+    action = _Sigaction(handler=_address_of_sleep(), flags=_SA_RESETHAND)
+    action.mask[0] = 1 << (also_blocking - 1)
+    return bool(ctypes.CDLL(None).sigaction(number, ctypes.byref(action), None) == 0)
+
+
+def stop_sleeping_on(number: signal.Signals) -> None:
+    """Undo ``sleep_once_on``, unless the program has installed a handler since."""
+    get_handler = c_function("PyOS_getsig", ctypes.c_void_p, ctypes.c_int)
+    if get_handler(number) == _address_of_sleep():
+        c_function("PyOS_setsig", ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(number, None)
+
+
+@functools.cache
+def _address_of_sleep() -> int | None:
+    return ctypes.cast(ctypes.CDLL(None).sleep, ctypes.c_void_p).value
 
 
 # Signals without a handler

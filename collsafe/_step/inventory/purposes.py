@@ -19,6 +19,8 @@ from collsafe._frameworks.interface import Reader
 from collsafe._protocol.ops import NO_PURPOSE, Purpose
 from collsafe._protocol.text import clip
 from collsafe._runtime.cpython import frames
+from collsafe._step.inventory import unused
+from collsafe._store import lookout
 from collsafe._torch.tap import traffic
 
 __protected__ = True
@@ -50,7 +52,8 @@ _prefixes: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary
 
 
 def install() -> None:
-    """Have the tap ask for the purpose of each collective."""
+    """Have the tap ask for the purpose of each collective, and monitors for unused parameters."""
+    lookout.find_unused_parameters = unused.find
     traffic.purpose_of = _purpose_of
 
 

@@ -33,6 +33,7 @@ from collsafe._protocol.ops import (
     Purpose,
     describe,
 )
+from collsafe._protocol.text import clip
 from collsafe._runtime.cpython import frames
 from collsafe._runtime.link_errors import link_error
 from collsafe._runtime.thread_state import ThreadState
@@ -48,6 +49,7 @@ __protected__ = True
 __may_wait_for_device__ = True
 
 _SAME_RESULT_ON_ALL_RANKS = ("allreduce_", "allreduce_coalesced_", "sparse_allreduce", "broadcast_")
+_MAX_THREAD_NAME_LENGTH = 100
 
 
 def _no_purpose(frame: FrameType | None) -> Purpose:
@@ -110,10 +112,9 @@ class Traffic:
         # and skip this frame and that of ``tap._issue``.
         caller = sys._getframe(2)
         site = frames.site(caller)
-        if not site and ident != thread.ident:
-            # Autograd's thread has none of the user's frames, so take the line that waits for it.
-            site = frames.site(frames.of_thread(thread.ident))
         op = Op(call, site)
+        if ident != thread.ident:
+            _note_other_thread(op, thread)
         op.pending = True
         op.queued = request.queued
         op.in_backward = internals.backward_id() != internals.NO_BACKWARD
@@ -346,6 +347,16 @@ class Traffic:
             if may_read_filler or may_deadlock or was_aborted:
                 place = "" if open_op is None else f"waiting in {describe(open_op.op)}"
                 raise job.stop(thread, place)
+
+
+def _note_other_thread(op: Op, thread: ThreadState) -> None:
+    """Complete the record of an operation that the calling thread issues in place of ``thread``."""
+    issuer = threading.current_thread()
+    if not frames.is_native(issuer):
+        op.thread = clip(issuer.name, _MAX_THREAD_NAME_LENGTH)
+    elif not op.site:
+        # Autograd's thread has none of the user's frames, so take the line that waits for it.
+        op.site = frames.site(frames.of_thread(thread.ident))
 
 
 def _message_channel(group: Group, group_channel: Channel, request: Request, rank: int) -> Channel:
