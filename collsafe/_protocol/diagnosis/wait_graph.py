@@ -120,7 +120,7 @@ class WaitGraph:
         absent = self._absent_from_position[channel, position]
         if channel.backend == NEW_GROUP and absent:
             # The call waits for the group's members first, and mostly for nobody else.
-            op = lineup.pages[rank].at(position)
+            op = lineup.pages[rank].at(position) if rank in lineup.pages else None
             return absent.intersection(members_named(op.call) if op else ()) or absent
         return absent
 
