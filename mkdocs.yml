@@ -18,6 +18,7 @@ nav:
       - docs/uneven.md
       - docs/recipes.md
       - docs/hangs.md
+      - docs/checks.md
       - docs/journal.md
       - docs/testing.md
       - docs/selftest.md

@@ -33,8 +33,8 @@ from collsafe._step import targets, tracked_step
 from collsafe._step.inventory import ignored
 from collsafe._step.restore.part import roots_of
 
-_Fingerprints = Mapping[tuple[int, ...], Sequence[tuple[str, int]]]
-"""For each set of holders: the name and fingerprint of each parameter on this rank, in order."""
+_Fingerprints = Mapping[tuple[int, ...], Sequence[tuple[str, int, bool]]]
+"""For each set of holders: this rank's ``replicas.Entry`` for each tensor, in order."""
 
 _BLOCK_NAME = "check_replicas()"
 _COUNT_KEY = 0
@@ -44,6 +44,10 @@ _HINT = (
     "look for a gradient that is not reduced, an update on some ranks only, or ranks that began "
     "with different weights. If there is none, suspect the hardware. If it is meant to differ, "
     "pass it in ignore="
+)
+_ORDER_HINT = (
+    "DDP pairs tensors by their position, and so mixes these up. Look for a loop over a set where "
+    "the model is built, and sort it"
 )
 
 _warned_modules: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -144,8 +148,9 @@ class _Comparer:
         values: dict[Key, float] = {}
         for holders, parameters in self._fingerprints().items():
             if _digest(holders) == holders_digest:
-                name, fingerprint = parameters[index] if index < len(parameters) else ("", 0)
-                copy = _Copy(self._team.rank, socket.gethostname(), name, fingerprint)
+                entry = parameters[index] if index < len(parameters) else ("", 0, False)
+                names = _digest(sorted(name for name, _, _ in parameters))
+                copy = _Copy(self._team.rank, socket.gethostname(), names, *entry)
                 values[json.dumps(copy)] = 1.0
         sums = add_up(self._team, _BLOCK_NAME, lambda: values)
         return sorted(_Copy(*json.loads(str(key))) for key in sums)
@@ -156,9 +161,16 @@ class _Copy(NamedTuple):
 
     rank: int
     host: str
+    all_names: str
+    """A digest of the names of all tensors with these holders, in whatever order."""
     name: str
     """Empty if this rank has fewer parameters than its peers, and so lacks this one."""
     fingerprint: int
+    is_buffer: bool
+
+    @property
+    def description(self) -> str:
+        return f"the {'buffer' if self.is_buffer else 'parameter'} `{self.name}`"
 
 
 def _digest(value: object) -> str:
@@ -167,22 +179,30 @@ def _digest(value: object) -> str:
 
 def _verdict(copies: list[_Copy]) -> Verdict:
     """Blame the ranks whose copy differs from the majority's, or all if there is no majority."""
-    name = next(copy.name for copy in copies if copy.name)
+    first = next(copy for copy in copies if copy.name)
+    renamed = next((copy for copy in copies if copy.name != first.name), None)
     # A camp is the ranks that have equal copies. The largest comes first.
     camps = camps_by({copy.rank: (copy.name, copy.fingerprint) for copy in copies})
 
-    if len(camps[0]) > len(camps[1]):
+    hint = _HINT
+    if renamed is not None and renamed.all_names == first.all_names:
+        message = (
+            f"the ranks have their tensors in different orders: where rank {first.rank} has "
+            f"{first.description}, rank {renamed.rank} has {renamed.description}"
+        )
+        hint = _ORDER_HINT
+    elif len(camps[0]) > len(camps[1]):
         minority = name_ranks(rank for camp in camps[1:] for rank in camp)
         majority = name_ranks(camps[0])
-        message = f"the parameter `{name}` on {minority} differs from that on {majority}"
+        message = f"{first.description} on {minority} differs from that on {majority}"
     else:
         sides = " against ".join(name_ranks(camp) for camp in camps[:_MAX_CAMPS_NAMED])
         if len(camps) > _MAX_CAMPS_NAMED:
             sides += " and others"
-        message = f"the parameter `{name}` differs, and no side has a majority: {sides}"
+        message = f"{first.description} differs, and no side has a majority: {sides}"
 
     hosts = {copy.rank: copy.host for copy in copies}
-    cause = diverged(camps, hosts, message, hint=_HINT)
+    cause = diverged(camps, hosts, message, hint=hint)
     return Verdict((cause,), problem=Problem("the replicas have come apart"))
 
 

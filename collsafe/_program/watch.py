@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from collsafe import _trace
+from collsafe import _checks, _trace
 from collsafe._program import unwatched
 
 
@@ -31,6 +31,7 @@ class Watch:
         self._joined_pid = os.getpid()
         unwatched.drop_doubt()
         _trace.first_use()
+        _checks.start()
 
     def start_on_torch(self) -> None:
         from collsafe._backends import c10d
@@ -43,6 +44,8 @@ class Watch:
 
         purposes.install()
         internals.after_initialisation(self._note_joining)
+        if self.is_rank:
+            _checks.start()  # The process has joined on MPI, before it imported torch.
 
     def start_on_mpi(self) -> None:
         from collsafe._backends.mpi import team

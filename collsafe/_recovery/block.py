@@ -19,7 +19,7 @@ import threading
 from collections.abc import Callable
 from types import FrameType, TracebackType
 
-from collsafe import _settings, _trace
+from collsafe import _checks, _settings, _trace
 from collsafe._protocol import exceptions, report
 from collsafe._protocol.causes import lineage
 from collsafe._protocol.facts import BACKWARD, JUMPED, values_of
@@ -189,6 +189,7 @@ class StepBlock:
             shared_start=options.shared_start,
         )
         running.tracked = tracked
+        _checks.start(options.ignore)
         block.state = tracked.state
         block.frees_frames = True
         block.is_expected = policy.expects

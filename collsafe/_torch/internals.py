@@ -265,6 +265,18 @@ def wrap_initialisation(start: Wrap, end: Wrap) -> None:
     _wrap_everywhere(Patch.INITIALISATION, "destroy_process_group", end)
 
 
+def collective_count(group: dist.ProcessGroup | None) -> int:
+    """Return how many collectives a group has had, or 0 if its back end does not count them.
+
+    None stands for the default group.
+    """
+    counted: Any = group or dist.group.WORLD
+    try:
+        return int(counted._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
+
+
 def after_initialisation(callback: Callable[[], None]) -> None:
     """Have ``callback`` called whenever ``init_process_group`` has returned."""
 

@@ -14,7 +14,7 @@ import hashlib
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -155,10 +155,18 @@ def _print_of(holders_label: str, rows: list[tuple[str, list[int]]]) -> Print:
 # For check_replicas
 
 
+class Entry(NamedTuple):
+    """What the holders of a parameter or a buffer compare."""
+
+    name: str
+    fingerprint: int
+    is_buffer: bool = False
+
+
 def of_parameters(
-    roots: Iterable[nn.Module], team_ranks: tuple[int, ...], ignored_ids: Container[int]
-) -> dict[tuple[int, ...], list[tuple[str, int]]]:
-    """By their holders in the team: the names and fingerprints of the parameters, in order."""
+    roots: Sequence[nn.Module], team_ranks: tuple[int, ...], ignored_ids: Container[int]
+) -> dict[tuple[int, ...], list[Entry]]:
+    """By their holders in the team: the parameters and then the synced buffers, in order."""
     inventory.install()
     in_team = functools.cache(lambda holders: tuple(sorted({*holders} & {*team_ranks})))
     replicas = []
@@ -170,8 +178,20 @@ def of_parameters(
     values = fingerprints([replica.values for replica in replicas])
     by_holders = defaultdict(list)
     for replica, value in zip(replicas, values, strict=True):
-        by_holders[in_team(replica.holders)].append((plain_path(replica.name), value))
+        by_holders[in_team(replica.holders)].append(Entry(plain_path(replica.name), value))
+
+    # Buffers may differ between steps. Only their order must not.
+    for adapter in wrappers.adapters_for(roots):
+        for buffer in _of_copies(synced_buffers(adapter), ""):
+            entries = by_holders.get(in_team(buffer.holders))
+            if entries and id(buffer.tensor) not in ignored_ids:
+                entries.append(Entry(plain_path(buffer.name), 0, is_buffer=True))
     return by_holders
+
+
+def synced_buffers(adapter: Framework) -> Iterable[Copy]:
+    """The buffers that the wrapper overwrites with another rank's, pairing them by position."""
+    return adapter.buffer_copies() if getattr(adapter.wrapper, "broadcast_buffers", False) else ()
 
 
 def _parameters_under(root: nn.Module, team_ranks: tuple[int, ...]) -> Iterator[Replica]:

@@ -27,7 +27,6 @@ from collsafe._protocol import timing
 from collsafe._protocol.ledger import MAX_OPS, Ledger
 from collsafe._protocol.messages import Broken
 from collsafe._protocol.ops import Channel, describe
-from collsafe._runtime import journal
 from collsafe._torch import groups, internals
 from collsafe._torch.device import captures, cuda, devices, settings
 from collsafe._torch.tap.open_ops import QueuedOp
@@ -67,7 +66,7 @@ class Backlog:
         self.holds_device = False
         """Whether the device has come to an operation that has not finished.
 
-        The device is asked this only while a journal is kept.
+        Only the monitor asks the device this.
         """
         self._queues: dict[Channel, deque[QueuedOp]] = {}
         self._by_work_id: dict[int, Sequence[QueuedOp]] = {}
@@ -207,7 +206,7 @@ class Backlog:
             last_finished = [_last_finished(entries) for entries in queue_copies]
             # Look for errors second, since a backend notes an error before the device goes on.
             failures = dict(filter(None, map(_failure, queue_copies, last_finished)))
-            if journal.is_on():
+            if not is_users_thread:
                 self.holds_device = any(map(_has_begun_next, queue_copies, last_finished))
 
             with self._lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping
 
+from collsafe import _checks
 from collsafe._protocol.sums import Key, Sum
 from collsafe._protocol.text import clip, printable
 from collsafe._settings import log
@@ -69,3 +70,4 @@ class Notices:
                 text = printable(clip(own_texts[notice], _MAX_TEXT_LENGTH))
                 log.warning("collsafe: on %s, %s. This is reported once.", who, text)
             self.reported |= {notice, notice.topic}
+            _checks.leave_learning_to_guard()
