@@ -19,7 +19,7 @@ from types import TracebackType
 from typing import Any
 
 from collsafe._program.watch import Watch
-from collsafe._runtime import ending, patches
+from collsafe._runtime import ending, journal, patches
 from collsafe._runtime.cpython import frames
 
 _Show = Callable[[type[BaseException], BaseException, TracebackType | None], object]
@@ -61,6 +61,7 @@ class Endings:
             self._report(error, sys.excepthook)
             return 1
         except SystemExit as stop:
+            journal.note_exit(stop.code)
             if stop.code:
                 self._watch.tell_mpi_peers(stop)
             raise
@@ -111,6 +112,7 @@ class Endings:
             return hook
 
         patches.replace(patches.Patch.ENDINGS, sys, "excepthook", wrap)
+        journal.watch_exit_calls()  # Now, since ``sys.exit(main())`` looks the function up first.
         # Unlike those of ``atexit``, this hook runs before the wait for the program's threads, and
         # before the job is closed. It cannot be added once the interpreter is shutting down.
         private_threading: Any = threading

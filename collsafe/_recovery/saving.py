@@ -64,7 +64,7 @@ class SaveOutcome:
     text: str
     """A sentence for the error, the log and the journal. No code looks into it."""
     path: str = ""
-    """Where the checkpoint is. Only a rank that took part in the save knows."""
+    """Where the checkpoint is, if there is one."""
 
     @classmethod
     def nothing_saved(cls, rank: int, flaw: str) -> SaveOutcome:
@@ -81,12 +81,12 @@ class SaveOutcome:
 
     def to_key(self) -> str:
         """The outcome as one string, which ranks can exchange with ``add_up``."""
-        return json.dumps([self.status.value, self.text])
+        return json.dumps([self.status.value, self.text, self.path])
 
     @classmethod
     def from_key(cls, key: object) -> SaveOutcome:
-        status, text = json.loads(str(key))
-        return cls(SaveStatus(status), printable(str(text)))
+        status, text, path = json.loads(str(key))
+        return cls(SaveStatus(status), printable(str(text)), str(path))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,17 @@
 """The journal has each job's start and end, and the report tells one end from another."""
 
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
 import pytest
 
+from collsafe.cli import main
+
 from .. import warm
-from .support import run, run_bare, torchrun, write_script
+from .support import run, run_bare, start, torchrun, write_script
 from .test_journal import records
 from .test_selftest import mpiexec
 
@@ -13,7 +21,10 @@ LOOP = """
     is_last = rank == int(os.environ.get("WORLD_SIZE", 1)) - 1
     model = torch.nn.Linear(2, 1)
     if "RANK" in os.environ:
-        dist.init_process_group("gloo")
+        # torchrun's store outlives a restart, and Gloo would find the old addresses in it.
+        store, _, size = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
@@ -72,37 +83,83 @@ FINISHED = ("finished", "", None)
 TERMINATED = ("signal", "SIGTERM", None)
 
 
+def told(folder, capsys):
+    """The report's jobs, and its text."""
+    assert main(["report", str(folder), "--json"]) == 0
+    jobs = json.loads(capsys.readouterr().out)["jobs"]
+    assert main(["report", str(folder), "--html", str(folder / "page.html")]) == 0
+    return jobs, capsys.readouterr().out
+
+
+ENDS = {
+    # How each rank ends, the job's outcome, its rescue, and words of the report.
+    "well": ([FINISHED] * 2, "finished", None, "Finished at "),
+    "SIGTERM": (
+        [("exit", "SystemExit", 143), TERMINATED],
+        "terminated",
+        "saved",
+        ": the job was sent SIGTERM.",
+    ),
+    "exit": ([("exit", "SystemExit", 3)] * 2, "exited", "saved", "by sys.exit(3) on rank 1."),
+    "SIGUSR1": ([("stopped", "SIGUSR1", None)] * 2, "stopped", None, "SIGUSR1 has ended the loop"),
+    "SIGKILL": ([("error", "RankLostError", None)], "failed", "saved", "by rank 1: RankLostError"),
+    "bad save": ([("error", "KeyError", None)] * 2, "failed", "failed", "SAVE FAILED: "),
+    "late error": ([FINISHED, ("error", "ValueError", None)], "failed", None, "after step 4, by"),
+}
+OFTEN_RUN = ("well", "SIGTERM", "exit", "bad save")
+
+
 @pytest.mark.parametrize(
-    ("mode", "expected"),
-    [
-        ("well", [FINISHED] * 2),
-        ("SIGTERM", [("exit", "SystemExit", 143), TERMINATED]),
-        ("exit", [("exit", "SystemExit", 3)] * 2),
-        ("SIGUSR1", [("stopped", "SIGUSR1", None)] * 2),
-        ("SIGKILL", [("error", "RankLostError", None)]),
-        ("bad save", [("error", "KeyError", None)] * 2),
-        ("late error", [FINISHED, ("error", "ValueError", None)]),
-    ],
+    "mode",
+    [mode if mode in OFTEN_RUN else pytest.param(mode, marks=pytest.mark.slow) for mode in ENDS],
 )
-def test_each_rank_records_its_start_and_its_end(mode, expected, tmp_path):
+def test_each_rank_records_its_start_and_its_end(mode, tmp_path, capsys):
+    expected_exits, outcome, saved, words = ENDS[mode]
     folder = tmp_path / "journal"
-    run_bare(
-        write_script(tmp_path, LOOP), mode, "--key=secret", "a/b.yaml", COLLSAFE_JOURNAL=folder
-    )
+    script = write_script(tmp_path, LOOP)
+    run_bare(script, mode, "--key=secret", "a/b.yaml", COLLSAFE_JOURNAL=folder)
     starts = [record for record in records(folder, but=()) if record["kind"] == "start"]
     assert sorted((start["rank"], start["world_size"]) for start in starts) == [(0, 2), (1, 2)]
-    assert {start["program"] for start in starts} == {"train.py b.yaml"}
-    assert exits(folder) == expected
+    assert exits(folder) == expected_exits
+
+    (job,), text = told(folder, capsys)
+    assert (job["program"], job["outcome"]) == ("train.py b.yaml", outcome)
+    assert (job["rescue"] and job["rescue"]["saved"]) == saved
+    assert words in text and "by rank 0" not in text
+    if saved == "saved":
+        assert Path(job["rescue"]["path"], "state.pt").exists()
 
 
-def test_a_restart_that_goes_well_is_on_record(tmp_path):
+def test_a_restart_that_goes_well_is_on_record(tmp_path, capsys):
     folder = tmp_path / "journal"
     script = write_script(tmp_path, LOOP)
     result = torchrun("--max-restarts=1", script, "restart", COLLSAFE_JOURNAL=folder)
     assert result.returncode == 0, result.stderr
-    starts = [record for record in records(folder, but=()) if record["kind"] == "start"]
-    assert [start["restart"] for start in starts] == [0, 0, 1, 1]
-    assert exits(folder) == [FINISHED] * 2
+    (first, second), _ = told(folder, capsys)
+    assert (first["outcome"], first["ended_by"]["cause"]) == ("failed", "KeyError")
+    assert (second["outcome"], second["world_size"]) == ("finished", 2)
+    assert (first["restarted_as"], second["restart_of"]) == (second["job"], first["job"])
+
+
+def test_a_running_job_is_told_from_a_killed_one(tmp_path, capsys):
+    wait = "print(os.getpid(), flush=True); threading.Event().wait(120)"
+    script = write_script(tmp_path, ALONE.format(wait, "main()"))
+    with start(script, python=warm.python(), COLLSAFE_JOURNAL=tmp_path) as process:
+        pid = int(process.stdout.readline())
+        assert [job["outcome"] for job in told(tmp_path, capsys)[0]] == ["running"]
+        os.kill(pid, signal.SIGKILL)
+        process.wait(60)
+    assert [job["outcome"] for job in told(tmp_path, capsys)[0]] == ["killed"]
+
+
+def test_a_child_of_multiprocessing_records_its_error(tmp_path, capsys):
+    last_lines = (
+        "import multiprocessing as mp; child = mp.get_context('fork').Process(target=main); "
+        "child.start(); child.join()"
+    )
+    script = write_script(tmp_path, ALONE.format("1 / 0", last_lines))
+    run(script, python=warm.python(), COLLSAFE_JOURNAL=tmp_path)
+    assert exits(tmp_path) == [("error", "ZeroDivisionError", None)]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +182,17 @@ def test_a_single_process_records_its_end(in_main, last_lines, status, expected,
     assert result.returncode == status or (status is None and result.returncode != 0)
 
 
-@pytest.mark.parametrize("ending", ["pass", "sys.exit(3)"])
+@pytest.mark.parametrize("is_command", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("status", "expected"), [(0, FINISHED), (4, ("exit", "SystemExit", 4))])
+def test_run_sees_the_status_of_main(is_command, status, expected, tmp_path):
+    last_line = "import torch; sys.exit(main())" if is_command else "sys.exit(main())"
+    script = write_script(tmp_path, ALONE.format(f"return {status}", last_line))
+    command = [sys.executable, script] if is_command else [script]
+    result = run("-m", "collsafe", "run", "--journal", tmp_path, *command, RANK=0, WORLD_SIZE=1)
+    assert (result.returncode, exits(tmp_path)) == (status, [expected]), result.stderr
+
+
+@pytest.mark.parametrize("ending", [pytest.param("pass", marks=pytest.mark.slow), "sys.exit(3)"])
 def test_on_mpi(ending, tmp_path, monkeypatch):
     pytest.importorskip("mpi4py")
     script = f"""

@@ -158,6 +158,8 @@ def failure(verdict: Verdict, outcome: str | None = None) -> None:
     if _is_writer(verdict):
         kind = outcome or records.kind_of(verdict)
         fields = records.describe(verdict, history.rank)
+        if ending.how is not How.ERROR:
+            fields |= {"how": ending.how.value, "status": ending.status}
         record(kind, **fields, seconds_lost=seconds_lost, ended=ends_job)
 
 
@@ -257,9 +259,15 @@ def _open_file(history: RunHistory) -> JournalFile | None:
 def _watch_for_end(history: RunHistory) -> None:
     """Prepare for the ways to end that an exit hook does not see by itself."""
     history.main_frame = program.MainFrame()
-    exit_calls.listen(note_exit)
+    watch_exit_calls()
     if os.name == "posix":
         sigterm.defer(terminated, is_last=True)
+
+
+def watch_exit_calls() -> None:
+    """Have ``note_exit`` called for each ``sys.exit``, if a journal is kept."""
+    if _settings.latest.journal:
+        exit_calls.listen(note_exit)
 
 
 def note_exit(status: object) -> None:

@@ -76,6 +76,10 @@ def of_verdict(verdict: Verdict) -> Ending:
 
 def of_exit_call(status: object, handled: BaseException | None, rank: int) -> Ending:
     """The ending that ``sys.exit(status)`` asks for, while ``handled`` is being handled."""
+    if isinstance(handled, SystemExit):
+        if verdict_of(handled) is not None:
+            return of_error(handled, rank)  # It has come through a block.
+        handled = handled.__context__
     if not status:
         return FINISHED
     if handled is not None and not isinstance(handled, SystemExit):

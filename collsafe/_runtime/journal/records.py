@@ -89,7 +89,11 @@ def exit(history: RunHistory, ending: Ending) -> dict[str, Any]:
 
 
 def _step_fields(history: RunHistory) -> dict[str, int | None]:
-    return {"step": history.step_number, "trainer_step": history.trainer_step}
+    return {
+        "step": history.step_number,
+        "trainer_step": history.trainer_step,
+        "in_step": history.is_in_step,
+    }
 
 
 def _header(history: RunHistory, kind: str) -> dict[str, Any]:

@@ -1,40 +1,46 @@
-"""A summary in sentences, for the terminal. page.html calls the public functions too."""
+"""A summary for the terminal. The first lines say what matters most."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
-from pathlib import Path
 
-from collsafe._protocol.text import duration, first_line, name_ranks
-from collsafe.cli.report.summary import Cause, Event, Job, Summary
-from collsafe.cli.report.suspects import FailingRank
+from collsafe._protocol.text import printable
+from collsafe.cli._units import counted, duration
+from collsafe.cli.report import words
+from collsafe.cli.report.jobs import Job
+from collsafe.cli.report.outcomes import Outcome
+from collsafe.cli.report.summary import Summary
 
-_MAX_SHOWN = 10
-"""The most jobs, causes or kinds that one list shows."""
-_MAX_LABEL_CHARACTERS = 40
-"""The limit for a kind of incident, or for a job's name."""
-_MAX_NAME_CHARACTERS = 100
-"""The limit for the name of a host, or of an exception's class."""
-_MAX_MESSAGE_CHARACTERS = 300
+_MAX_JOBS_WITHOUT_TABLE = 3
+_MAX_ROWS = 100
+_MAX_JOBS_IN_FULL = 10
+_MAX_CAUSES = 10
+_MAX_PADDED_WIDTH = 48
+"""A longer cell sticks out, so that one job does not make all rows wide."""
 
 
-def render(summary: Summary, folder: Path) -> str:
-    """The whole report. The caller must still make it ``printable``."""
+def render(summary: Summary, folder: str) -> str:
+    """The whole report. It is ``printable``."""
     if not summary.jobs:
-        lines = gaps(summary)
+        lines = words.gaps(summary)
         if not summary.newer_records:
-            lines.insert(0, f"There are no records in {folder}. A healthy run writes none.")
-        return "\n".join(lines)
+            lines.insert(0, words.nothing_found(folder))
+        return printable("\n".join(lines))
 
-    paragraphs = [
-        overview(summary),
-        _section("Jobs", _job_lines(summary.jobs)),
-        _section("Causes, with their count and the time lost", _cause_lines(summary.causes)),
-        _section("More than their share", suspects(summary)),
-        gaps(summary),
+    top = [
+        f"{words.headline(summary)}.",
+        *words.alarms(summary),
+        *words.gaps(summary),
+        *words.cost(summary),
+        *words.suspects(summary),
     ]
-    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+    jobs = words.by_urgency(summary.jobs)
+    causes = _section("Where the time went", _cause_lines(summary))
+    if len(jobs) <= _MAX_JOBS_WITHOUT_TABLE:
+        paragraphs = [top, *map(_job_in_full, jobs), causes]
+    else:
+        paragraphs = [top, _table(jobs), causes, *_notable_jobs(jobs)]
+    return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 
 
 def _section(heading: str, lines: list[str]) -> list[str]:
@@ -44,129 +50,83 @@ def _section(heading: str, lines: list[str]) -> list[str]:
     return [heading, *(f"  {line}" for line in lines)]
 
 
-def _job_lines(jobs: list[Job]) -> list[str]:
+def _table(jobs: list[Job]) -> list[str]:
+    """A row for each job. A column that has nothing to say is left out."""
+    shown = jobs[:_MAX_ROWS]
+    zone = time.strftime("%Z", time.localtime(jobs[0].began))
+    columns = {
+        "Job": [words.label(job.job) for job in shown],
+        "Program": [words.program(job) for job in shown],
+        f"Began ({zone})": [
+            time.strftime("%b %d %H:%M", time.localtime(job.began)) for job in shown
+        ],
+        "Ran": [words.ran(job) for job in shown],
+        "Lost": [words.job_cost(job) for job in shown],
+        "End": [": ".join(filter(None, [job.outcome, words.brief_reason(job)])) for job in shown],
+        "Saved": [words.brief_save(job) for job in shown],
+    }
+    if len(set(columns["Program"])) == 1:
+        del columns["Program"]
+    padded = [_padded([heading, *cells]) for heading, cells in columns.items() if any(cells)]
+    lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+    if len(jobs) > len(shown):
+        lines.append(f"({counted(len(jobs) - len(shown), 'more job')}: see --json)")
+    return lines
+
+
+def _padded(cells: list[str]) -> list[str]:
+    cells = [printable(cell) for cell in cells]  # That may make a cell longer.
+    width = min(_MAX_PADDED_WIDTH, max(map(len, cells)))
+    return [cell.ljust(width) for cell in cells]
+
+
+def _notable_jobs(jobs: list[Job]) -> list[list[str]]:
+    """A paragraph for each job of which there is more to say than its row."""
+    notable = [job for job in jobs if job.outcome is not Outcome.FINISHED]
+    paragraphs = [_job_in_full(job) for job in notable[:_MAX_JOBS_IN_FULL]]
+    if len(notable) > _MAX_JOBS_IN_FULL:
+        more = counted(len(notable) - _MAX_JOBS_IN_FULL, "more job")
+        paragraphs.append([f"({more} that did not finish: see --html or --json)"])
+
+    # Jobs of one sweep often have the same warning, and it is to be read once.
+    told = {job.job for job in notable[:_MAX_JOBS_IN_FULL]}
+    warnings = {
+        warning.cause: f"Job {words.label(job.job)}: {words.warning(warning)}"
+        for job in reversed(jobs)
+        if job.job not in told
+        for warning in job.warnings
+    }
+    return [_section("Warnings, one of each sort", [*warnings.values()][:_MAX_CAUSES]), *paragraphs]
+
+
+def _job_in_full(job: Job) -> list[str]:
+    lines = [
+        *words.fate(job),
+        *map(words.save, job.saves),
+        *map(words.warning, job.warnings),
+    ]
+    if words.job_cost(job):
+        lines.append(f"Lost: {words.job_cost(job)}.")
+    return _section(f"{words.job_name(job)}: {words.extent(job)}", lines)
+
+
+def _cause_lines(summary: Summary) -> list[str]:
+    """The seconds of these lines add up to those of the whole."""
     lines = []
-    if len(jobs) > _MAX_SHOWN:
-        lines.append(f"({_counted(len(jobs) - _MAX_SHOWN, 'earlier job')}: see --json)")
-    for job in jobs[-_MAX_SHOWN:]:
-        lines.append(job_name(job))
-        lines += [f"  {line}" for line in fate(job)]
+    for cause in summary.causes[:_MAX_CAUSES]:
+        lines.append(_costing(cause.seconds_lost, words.cause_title(cause)))
+        lines.append(_costing(None, words.cause_details(cause)))
+        if cause.memory:
+            lines.append(_costing(None, f"memory: {words.memory(cause.memory)}"))
+    rest = summary.causes[_MAX_CAUSES:]
+    if rest:
+        seconds = sum(cause.seconds_lost for cause in rest)
+        lines.append(_costing(seconds, f"{counted(len(rest), 'more cause')}: see --html or --json"))
+    if summary.seconds_saving:
+        lines.append(_costing(summary.seconds_saving, "The saves of rescues"))
     return lines
 
 
-def _cause_lines(causes: list[Cause]) -> list[str]:
-    lines = []
-    for cause in causes[:_MAX_SHOWN]:
-        lines.append(f"{cause.count:>7,}  {duration(cause.seconds_lost):>8}  {title(cause)}")
-        details = kinds(cause.kinds)
-        if cause.ranks:
-            details += f"; {name_ranks(cause.ranks)}"
-        lines.append(f"{'':>7}  {'':>8}  {details}")
-    if len(causes) > _MAX_SHOWN:
-        lines.append(f"({_counted(len(causes) - _MAX_SHOWN, 'more cause')}: see --json)")
-    return lines
-
-
-def overview(summary: Summary) -> list[str]:
-    """A line on how many incidents there were, and one on what they cost."""
-    happened = f"{_counted(summary.incidents, 'incident')} in {_counted(len(summary.jobs), 'job')}"
-    if summary.kinds:
-        happened += f": {kinds(summary.kinds)}"
-
-    lost = ""
-    if summary.steps:
-        lost = (
-            f"{summary.steps_lost:,} of {_counted(summary.steps, 'step')} "
-            f"({summary.share_of_steps_lost:.1%}), and "
-        )
-    lost += (
-        f"{duration(summary.seconds_lost)} of {duration(summary.seconds)} "
-        f"({summary.share_of_time_lost:.1%})"
-    )
-    return [f"{happened}.", f"Lost: {lost}."]
-
-
-def job_name(job: Job) -> str:
-    name = first_line(job.job, _MAX_LABEL_CHARACTERS)
-    return f"Job {name} on {_counted(job.world_size, 'rank')}, from {moment(job.began)}"
-
-
-def fate(job: Job) -> list[str]:
-    """A line on how the job ended, and one on its rescue if there was one."""
-    lines = [_ending(job.ended_by)]
-    if job.rescue is not None:
-        lines.append(f"Rescue: {first_line(job.rescue.message)}")
-    return lines
-
-
-def _ending(end: Event | None) -> str:
-    if end is None:
-        return "No end is on record: it finished, is still running, or was killed outright."
-    line = f"Ended at {moment(end.time)}"
-    if end.step is not None:
-        line += f", in step {end.step:,}"
-    if end.ranks:
-        line += f", by {name_ranks(end.ranks)}"
-    return f"{line}: {title(end)}"
-
-
-def suspects(summary: Summary) -> list[str]:
-    """A line for each rank or host that stands out."""
-    lines = []
-    for suspect in summary.failing:
-        if isinstance(suspect, FailingRank):
-            who = f"rank {suspect.rank}"
-        else:
-            who = f"host {first_line(suspect.host, _MAX_NAME_CHARACTERS)}"
-        lines.append(f"{who} had {suspect.failures:,} of the {suspect.of:,} failures.")
-
-    for straggler in summary.waited_for:
-        who = f"rank {straggler.rank}"
-        if straggler.host:
-            who += f" on {first_line(straggler.host, _MAX_NAME_CHARACTERS)}"
-        lines.append(
-            f"{who} kept the others waiting for {duration(straggler.seconds)}, "
-            f"{straggler.share:.0%} of job {first_line(straggler.job, _MAX_LABEL_CHARACTERS)}."
-        )
-    return lines
-
-
-def gaps(summary: Summary) -> list[str]:
-    """Lines on what could not be read."""
-    lines = []
-    if summary.unusable_lines:
-        lines.append(f"{_counted(summary.unusable_lines, 'line')} could not be used.")
-    if summary.newer_records:
-        lines.append(
-            f"{_counted(summary.newer_records, 'record')} in a newer format could not be read. "
-            "Upgrade collsafe."
-        )
-    return lines
-
-
-def title(failure: Cause | Event) -> str:
-    """The class and the message, such as ``KeyError: 'labels'``. Either may be missing."""
-    class_name = first_line(failure.cause, _MAX_NAME_CHARACTERS)
-    message = first_line(failure.message, _MAX_MESSAGE_CHARACTERS)
-    if class_name and message:
-        return f"{class_name}: {message}"
-    return class_name or message
-
-
-def kinds(counts: Mapping[str, int]) -> str:
-    """The count of each kind of incident, such as ``7 retry, 2 skip``."""
-    shown = list(counts.items())[:_MAX_SHOWN]
-    return ", ".join(
-        f"{count:,} {first_line(kind, _MAX_LABEL_CHARACTERS)}" for kind, count in shown
-    )
-
-
-def moment(seconds_since_1970: float) -> str:
-    """The date and time in the reader's time zone."""
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds_since_1970))
-
-
-def _counted(number: int, noun: str) -> str:
-    """The number with its noun, such as ``1 job`` or ``1,200 jobs``."""
-    plural = "" if number == 1 else "s"
-    return f"{number:,} {noun}{plural}"
+def _costing(seconds: float | None, text: str) -> str:
+    cost = "" if seconds is None else duration(seconds)
+    return f"{cost:>11}  {text}"

@@ -1,0 +1,42 @@
+"""Whether a job with no end on record is running, or was killed outright."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from collsafe._protocol import timing
+from collsafe._runtime import processes
+from collsafe.cli.report.outcomes import Outcome, ranks_without_exit
+from collsafe.cli.report.tally import Process, Tally
+
+_LONGEST_SILENCE = 4 * timing.TOTALS_INTERVAL
+"""Each rank of a running job of several ranks writes its totals at an interval."""
+
+
+class Liveness:
+    """Looks for jobs among the processes of this host, and else asks them."""
+
+    def outcome(self, job: Tally, folder: Path) -> Outcome:
+        """``folder`` has the job's files."""
+        gone = [_is_gone(job.processes[rank]) for rank in ranks_without_exit(job)]
+        if gone and all(gone):
+            return Outcome.KILLED
+        if False in gone:
+            return Outcome.RUNNING
+
+        writes_totals = job.start is not None and job.world_size > 1
+        if writes_totals and time.time() - job.last_time > _LONGEST_SILENCE:
+            return Outcome.KILLED
+        return Outcome.UNKNOWN
+
+
+def _is_gone(process: Process) -> bool | None:
+    """None if the process cannot be seen from here."""
+    is_here = process.machine and process.machine == processes.machine()
+    if not is_here or process.pid is None or not process.pid_started:
+        return None
+    started = processes.start_time(process.pid)
+    if started == "":
+        return None
+    return started != process.pid_started
