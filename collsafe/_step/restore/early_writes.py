@@ -93,6 +93,9 @@ class EarlyWrites:
                 del counters[1:-_MAX_ALIASES_PER_TENSOR]
                 counters.append(version_counter_of(alias))
 
+    def note_hidden_write(self, tensor_id: int) -> None:
+        self._counters[tensor_id].append(_raised_counter())
+
     def moving(self, weights: Iterable[torch.Tensor]) -> Callable[[], None]:
         """The weights are about to move to other memory. Call the result when they have."""
         unchanged = [weight for weight in weights if not self.has_changed(weight)]

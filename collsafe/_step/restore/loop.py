@@ -12,6 +12,7 @@ from collsafe._step.restore.generators import Failures
 
 if TYPE_CHECKING:
     from collsafe._step.inventory.register import Reference
+    from collsafe._step.restore.exposed import Exposure
     from collsafe._step.restore.gradients import GradientMarks
     from collsafe._step.restore.point import RestorePoint
 
@@ -58,6 +59,8 @@ class Loop:
         """The modules that are under no wrapper, once they have been asked for."""
         self.update_count = 0
         """How many of the loop's steps have come to an update."""
+        self.exposure: Exposure | None = None
+        """None if the next step is to find out anew which weights are exposed."""
         self.searched_graph_sizes: set[int] = set()
         """The sizes of the autograd graphs that have been searched for loose weights."""
         self.sharers: weakref.WeakKeyDictionary[Any, tuple[object, Sharers]] = (

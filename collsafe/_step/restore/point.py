@@ -17,13 +17,8 @@ from collsafe._step.restore.generators import SavedGenerators
 from collsafe._step.restore.history import TrainingHistory
 from collsafe._step.restore.marks import Marks
 from collsafe._step.restore.schedules import SavedSchedules
-from collsafe._torch import survey
-from collsafe._torch.device import memory
 
 __protected__ = True
-
-_SAMPLED_WEIGHTS = 8
-_VALUES_PER_SAMPLE = 4
 
 
 class Writes(NamedTuple):
@@ -32,13 +27,6 @@ class Writes(NamedTuple):
     by_collectives: Container[torch.Tensor]
     left_alone: Collection[int]
     """The ids of the modules, optimizers and tensors whose changes may stay."""
-
-
-class Sample(NamedTuple):
-    """The first values of a weight."""
-
-    weight: torch.Tensor
-    values: torch.Tensor
 
 
 @dataclass(slots=True, eq=False)
@@ -62,8 +50,6 @@ class RestorePoint:
     """None if they are not to be put back."""
     generators: SavedGenerators | None = None
     """Only for a rescue. A step saves them in a ``GeneratorsPart``, which needs no torch."""
-    samples: Sequence[Sample] = ()
-    """Only for a rescue. They reveal a swap of all weights through ``data``, as for an average."""
     order: int = 0
     """The order of the first operation between ranks after the point. Set once all is copied."""
 
@@ -107,15 +93,7 @@ class RestorePoint:
             is_known = id(module) in writes.left_alone or self.attributes.covers(module)
             if module._buffers and not is_known:
                 return Problem(f"a {type(module).__name__} has been made since the last update")
-        problem = self.buffers.check(writes.left_alone, writes.by_collectives)
-        return problem or self._check_samples(weights)
-
-    def _check_samples(self, weights: Iterable[torch.Tensor]) -> Problem | None:
-        weight_ids = set(map(id, weights))
-        for sample in self.samples:
-            if id(sample.weight) in weight_ids and not is_as_sampled(sample):
-                return changed_since_update(sample.weight)
-        return None
+        return self.buffers.check(writes.left_alone, writes.by_collectives)
 
     def restore(self, left_alone: Collection[int], with_buffers: bool = True) -> None:
         """Put back all that was copied, except the objects with these ids."""
@@ -128,27 +106,6 @@ class RestorePoint:
             self.schedules.restore(left_alone)
         if self.generators is not None:
             self.generators.restore()
-
-
-def take_samples(weights: Iterable[torch.Tensor]) -> list[Sample]:
-    """Samples of a few trained weights, spread evenly over all."""
-    trained = [
-        weight for weight in weights if weight.requires_grad and type(weight) is nn.Parameter
-    ]
-    stride = len(trained) // _SAMPLED_WEIGHTS + 1
-    return [Sample(weight, _first_values(weight)) for weight in trained[::stride]]
-
-
-def is_as_sampled(sample: Sample) -> bool:
-    present_values = _first_values(sample.weight)
-    return torch.equal(memory.bytes_of(present_values), memory.bytes_of(sample.values))
-
-
-def _first_values(weight: torch.Tensor) -> torch.Tensor:
-    """A copy of the weight's first values, or a constant if they cannot be read cheaply."""
-    if survey.is_plain(weight) and weight.is_contiguous() and weight.untyped_storage().nbytes():
-        return weight.detach().view(-1)[:_VALUES_PER_SAMPLE].clone()
-    return torch.zeros(1)
 
 
 def have_buffers(roots: Iterable[nn.Module]) -> bool:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from collsafe._step.restore.early_writes import MAX_COPIED_BYTES
 from collsafe._step.restore.gradients import with_gradients
 from collsafe._step.restore.marks import Mark, mark_of
 from collsafe._step.restore.tensors import SMALL_BYTES, unobserved
@@ -80,8 +81,14 @@ class _Memory(NamedTuple):
 class Written:
     """A container of the tensors that the collectives of one step have written to."""
 
-    def __init__(self, leaves: weakref.WeakMethod[Callable[[], Sequence[torch.Tensor]]]) -> None:
-        """``leaves`` returns the weights to check. It is weak, so that a step is freed at once."""
+    def __init__(
+        self, leaves: weakref.WeakMethod[Callable[[], Sequence[torch.Tensor]]], copies_large: bool
+    ) -> None:
+        """``leaves`` returns the weights to check. It is weak, so that a step is freed at once.
+
+        ``copies_large`` has large outputs on the host copied too, unless they are gradients.
+        """
+        self._spare_bytes = MAX_COPIED_BYTES if copies_large else 0
         self._leaves = leaves
         self._memories: dict[int, _Memory] = {}
         self._pruning_at = _FIRST_PRUNING_AT
@@ -113,7 +120,7 @@ class Written:
             if memory is None or memory.is_gone():
                 memory = _Memory(_watch(tensor), [], {})
                 self._memories[key] = memory
-            _note_output(memory, tensor, in_backward)
+            self._note_output(memory, tensor, in_backward)
             if not alike_on:
                 continue
 
@@ -127,6 +134,37 @@ class Written:
 
         if len(self._memories) > self._pruning_at:
             self._prune()
+
+    def _note_output(self, memory: _Memory, tensor: torch.Tensor, in_backward: bool) -> None:
+        """Prepare for a stand-in to write to the tensor.
+
+        A baseline copies the tensor just before the stand-in is issued. But Gloo may by then have
+        added other ranks' values to it, and a device may not let itself be read. So it is copied
+        now, if that is cheap.
+        """
+        if tensor.is_sparse or tensor.data_ptr() in memory.outputs:
+            return
+        if tensor.nbytes <= SMALL_BYTES:
+            is_copied = not (in_backward and tensor.is_cpu)
+        elif in_backward:
+            return  # The tensor holds gradients, which a failure drops anyway.
+        else:
+            # On the host, a copy takes far less time than the collective itself.
+            is_copied = tensor.nbytes <= self._spare_bytes and tensor.is_cpu
+            is_copied = is_copied and _key_of(tensor) not in self._leaves_by_gradient()
+            if is_copied:
+                self._spare_bytes -= tensor.nbytes
+
+        before = None
+        if is_copied:
+            with unobserved():
+                before = tensor.detach().clone()
+        offset = int(tensor.storage_offset())
+        output = _Output(tensor.shape, tensor.stride(), offset, tensor.dtype, before)
+        memory.outputs[tensor.data_ptr()] = output
+
+    def stop_copying_large(self) -> None:
+        self._spare_bytes = 0
 
     def outputs_at(
         self, addresses: Container[int]
@@ -150,15 +188,17 @@ class Written:
     def note_new_gradients(self) -> None:
         self._leaves_by_memory = None
 
-    def _find_summed(self, key: int) -> None:
-        """Note the weights whose gradients lie in this memory."""
+    def _leaves_by_gradient(self) -> dict[int, list[torch.Tensor]]:
         if self._leaves_by_memory is None:
             self._leaves_by_memory = defaultdict(list)
             get_leaves = self._leaves()
             for leaf, gradient in with_gradients(get_leaves() if get_leaves else ()):
                 self._leaves_by_memory[_key_of(gradient)].append(leaf)
+        return self._leaves_by_memory
 
-        for index, leaf in enumerate(self._leaves_by_memory.pop(key, ())):
+    def _find_summed(self, key: int) -> None:
+        """Note the weights whose gradients lie in this memory."""
+        for index, leaf in enumerate(self._leaves_by_gradient().pop(key, ())):
             memory = self._memory_of(leaf.grad)
             if memory is None or _key_of(leaf.grad) != key:
                 continue
@@ -204,24 +244,3 @@ def _key_of(tensor: torch.Tensor | None) -> int:
 
 def _watch(tensor: torch.Tensor) -> StorageWeakRef | weakref.ref[torch.Tensor]:
     return weakref.ref(tensor) if tensor.is_sparse else StorageWeakRef(tensor.untyped_storage())
-
-
-def _note_output(memory: _Memory, tensor: torch.Tensor, in_backward: bool) -> None:
-    """Prepare for a stand-in to write to the tensor.
-
-    A baseline copies the tensor just before the stand-in is issued. But Gloo may by then have added
-    some ranks' values to it, and a device may not let itself be read. So a small tensor is copied
-    now.
-    """
-    if tensor.is_sparse or tensor.data_ptr() in memory.outputs:
-        return
-    is_small = tensor.nbytes <= SMALL_BYTES
-    if in_backward and not is_small:
-        return  # The tensor holds gradients, which a failure drops anyway.
-    before = None
-    if is_small and not (in_backward and tensor.is_cpu):
-        with unobserved():
-            before = tensor.detach().clone()
-    offset = int(tensor.storage_offset())
-    output = _Output(tensor.shape, tensor.stride(), offset, tensor.dtype, before)
-    memory.outputs[tensor.data_ptr()] = output

@@ -11,5 +11,6 @@
 - ``aftermath`` says which replicas to compare again once a step has been put back.
 - ``update_vote`` has the ranks vote before any of them changes a shared weight.
 - ``keeper`` keeps a restore point for a rescue, and ``hand_changes`` watches its weights.
+  ``sample_history`` finds the writes that are hidden from that.
 - ``window`` and ``leftovers`` serve retries.
 """

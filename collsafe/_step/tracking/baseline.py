@@ -40,7 +40,7 @@ class Baseline:
 
         modules = alive(reach.modules)
         weights = inventory.parameters_in(modules) + loose
-        self.changes = WeightChanges(weights, reach.loop.written_early, reach.terms.may_recover)
+        self.changes = WeightChanges(weights, reach.loop, reach.terms.may_recover)
         self._at_entry = SavedModules(modules, weights)
         self._saved = [self._at_entry]
         """Saved state, oldest first: from the step's earlier blocks, the entry, and each waking."""

@@ -20,7 +20,8 @@ from collsafe._protocol.messages import Problem
 from collsafe._step.inventory import inventory, wrappers
 from collsafe._step.restore.early_writes import EarlyWrites
 from collsafe._step.restore.marks import Marks
-from collsafe._step.restore.point import RestorePoint, Sample, changed_since_update, is_as_sampled
+from collsafe._step.restore.point import RestorePoint, changed_since_update
+from collsafe._step.tracking.sample_history import SampleHistory
 from collsafe._step.tracking.write_counts import WriteCounts
 from collsafe._step.tracking.write_habits import NO_WRITES, Habit, Round, Sound
 
@@ -41,19 +42,23 @@ class HandChanges:
     ``Keeper`` explains when a loop has *settled*.
     """
 
-    def __init__(self, roots: Callable[[], Sequence[nn.Module]], is_told: bool) -> None:
+    def __init__(
+        self, roots: Callable[[], Sequence[nn.Module]], samples: SampleHistory, is_told: bool
+    ) -> None:
         """``roots`` gives the models that are to be saved.
 
         With ``is_told``, the loop settles where its trainer would write a checkpoint. So the
         weights are sound there, whatever was written to them.
         """
         self._roots = roots
+        self._samples = samples
         self._is_told = is_told
         self.is_updating = False
         """True during an update, when the optimizer may write through ``data`` too."""
 
         # What the earlier steps have shown, by the weights' ids
         self._habits: dict[int, Habit] = {}
+        samples.written_ids = self._habits.keys()  # A view, which follows the habits.
         self._last_perturbed_at: dict[int, int] = {}
         self._is_watched: dict[int, bool] = {}
         """False for a weight of another model, and for one that a framework moves about."""
@@ -74,7 +79,6 @@ class HandChanges:
         self._copied_late_ids: set[int] = set()
         """The weights that had been written to when the copies were taken."""
         self._has_settled = False
-        self._samples: Sequence[Sample] = ()
 
     # What ``accesses`` tells a listener
 
@@ -96,7 +100,6 @@ class HandChanges:
         self.is_updating = False
         self._updates = updates
         self._has_settled = False
-        self._samples = point.samples
         self._writes = WriteCounts(point.weight_marks, weights)
         self._writes_before_backward = None
         self._take_copies(point.weight_marks, weights)
@@ -127,6 +130,7 @@ class HandChanges:
         weights = inventory.parameters_in(list(inventory.modules))
         writes = self._writes
         self.settle(Marks(weights), weights)
+        self._samples.settle(weights)
         self._writes_before_backward = writes
 
     def before_update(
@@ -233,9 +237,11 @@ class HandChanges:
         if is_swapped_back:
             present = Round(0, present.late)
         sound = habit.sound_value(present)
-        if sound is Sound.UPDATED and key in self._copied_late_ids:
-            return Sound.UNKNOWN
-        return sound
+        if sound is not Sound.UPDATED:
+            return sound
+        # The counts cannot tell a clamp beside late noise from early noise that is undone late.
+        lacks_clamp = present.early and self._samples.has_early_change_lasted(key)
+        return Sound.UNKNOWN if lacks_clamp or key in self._copied_late_ids else sound
 
     def _was_swapped_back(self, weights: Sequence[torch.Tensor], rounds: dict[int, Round]) -> bool:
         """Whether other weights stood in for the trained ones for a while, as for an evaluation."""
@@ -243,9 +249,8 @@ class HandChanges:
         if not self._updates or any(present.early == 1 for present in rounds.values()):
             return False
         trained = [weight for weight in weights if weight.requires_grad]
-        samples = [sample for sample in self._samples if id(sample.weight) in swapped_ids]
-        is_swap = bool(samples) and _are_most(swapped_ids, trained)
-        return is_swap and self._has_settled and all(map(is_as_sampled, samples))
+        is_swap = _are_most(swapped_ids, trained)
+        return is_swap and self._samples.have_settled_as_updated(swapped_ids)
 
 
 def _ids_of_other_optimizers(updater: object) -> set[int]:

@@ -17,12 +17,13 @@ from collsafe._step.restore import intact
 from collsafe._step.restore.generators import SavedGenerators
 from collsafe._step.restore.history import TrainingHistory, mark_settled, process_record
 from collsafe._step.restore.part import Part, roots_of
-from collsafe._step.restore.point import RestorePoint, Writes, take_samples
+from collsafe._step.restore.point import RestorePoint, Writes
 from collsafe._step.restore.saved_modules import SavedModules
 from collsafe._step.restore.schedules import SavedSchedules
 from collsafe._step.tracking import accesses
 from collsafe._step.tracking.hand_changes import HandChanges, has_whole_weights
 from collsafe._step.tracking.observer import BackwardCall, Observer
+from collsafe._step.tracking.sample_history import SampleHistory
 from collsafe._torch import survey
 from collsafe._torch.device import devices
 
@@ -64,7 +65,8 @@ class Keeper(Part):
         """By updater: whether the whole team shares its weights."""
         self.updates = 0
         """How many voted updates have finished in the block."""
-        self._by_hand = HandChanges(self._roots, is_told)
+        self._samples = SampleHistory(is_told)
+        self._by_hand = HandChanges(self._roots, self._samples, is_told)
         self.observer = Observer() if is_told else _FirstBackward(self._by_hand)
         self._listeners = accesses.this_thread.listeners
         accesses.install()
@@ -84,11 +86,12 @@ class Keeper(Part):
         self._point = point
         self._written = _WrittenStorages()
         self._has_settled = has_settled
-        point.samples = take_samples(weights)
         if not follows_point:
             self._by_hand.begin(point, weights, self.updates)
+            self._samples.begin(weights, self._written, is_setup=not self.updates)
         if has_settled and (follows_point or not self._is_told):
             self._by_hand.settle(point.weight_marks, weights)
+            self._samples.settle(weights if follows_point else None)
 
     def _roots(self) -> list[nn.Module]:
         return roots_of(self._target) or intact.presumed_roots()
@@ -127,6 +130,7 @@ class Keeper(Part):
         self._check()
         weights = inventory.parameters_in(list(inventory.modules))
         self._by_hand.before_update(updater, weights, self._point.is_current)
+        self._samples.before_update(weights)
         # Wait for the device, since an update that is queued behind a collective would run on
         # garbage if the collective were aborted.
         process = process_record()
@@ -167,6 +171,8 @@ class Keeper(Part):
         left_alone = ignored.ids_of([*self._ignore, *self._followers(roots)])
         if self._point.is_current:
             sound_ids = self._by_hand.undo(left_alone)
+            if not isinstance(sound_ids, Problem):
+                sound_ids = self._samples.find_perturbed(roots, left_alone, sound_ids) or sound_ids
             if isinstance(sound_ids, Problem):
                 # If the weights are ruined anyway, that is the more useful thing to report.
                 left_alone |= {id(weight) for root in roots for weight in root.parameters()}

@@ -26,6 +26,7 @@ class Sharing:
         self._reach = reach
         self.written: Written | None = None
         """What collectives have written to. It is made at the first collective."""
+        self._has_updated = False
         self.private_optimizers: dict[int, Any] = {}
         """The optimizers that have stepped on weights which no other rank shares, by id."""
 
@@ -35,7 +36,15 @@ class Sharing:
         self.written.add(tensors, alike_on)
 
     def new_written(self) -> Written:
-        return Written(weakref.WeakMethod(self._reach.weights_outside_wrappers))
+        terms = self._reach.terms
+        # Of two ranks, none gets data from a collective that the other has left out.
+        copies_large = terms.may_recover and len(terms.team.ranks) > 2 and not self._has_updated
+        return Written(weakref.WeakMethod(self._reach.weights_outside_wrappers), copies_large)
+
+    def begin_update(self) -> None:
+        self._has_updated = True
+        if self.written is not None:
+            self.written.stop_copying_large()
 
     def summed(self) -> dict[int, Summed]:
         return {} if self.written is None else self.written.summed()

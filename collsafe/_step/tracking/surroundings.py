@@ -142,13 +142,17 @@ class Surroundings(Part):
         self._has_come_to_update = True
         self._reach.loop.update_count += 1
         # Looking takes a pass over the weights, so do it only when the count is a power of two.
-        if self._reach.terms.may_recover and self._reach.loop.update_count.bit_count() == 1:
+        if self._reach.loop.update_count.bit_count() != 1:
+            return
+        self._reach.loop.exposure = None
+        if self._reach.terms.may_recover:
             self.baseline.changes.learn(self._reach.weights(), self.sharing.shared_ids())
 
     def begin_update(self) -> None:
         """The vote has passed, so the step can no longer be put back."""
         self._stop_listening()
         self.baseline.changes.forget_all()
+        self.sharing.begin_update()
 
     def end(self, has_passed: bool) -> None:
         self._stop_listening()

@@ -15,9 +15,12 @@ from collsafe._protocol.facts import KEPT, LOST
 from collsafe._protocol.messages import Fact
 from collsafe._step.inventory import inventory, wrappers
 from collsafe._step.restore.early_writes import EarlyWrites
+from collsafe._step.restore.exposed import Exposure
+from collsafe._step.restore.loop import Loop
 from collsafe._step.restore.marks import Marks, mark_of
 from collsafe._step.restore.optimizer_state import SavedState
 from collsafe._step.restore.point import Writes
+from collsafe._step.restore.samples import FlatShard, Key
 from collsafe._step.restore.written import Summed
 from collsafe._step.tracking import flags
 from collsafe._torch import survey
@@ -34,10 +37,7 @@ _ADVICE = (
 class WeightChanges:
     """Follows the weights and the optimizers of the process through one step."""
 
-    def __init__(
-        self, weights: Sequence[torch.Tensor], known_ids: set[int], may_copy: bool
-    ) -> None:
-        """``known_ids`` has the ids of the tensors that the loop's steps write to."""
+    def __init__(self, weights: Sequence[torch.Tensor], loop: Loop, may_copy: bool) -> None:
         self._states: dict[int, SavedState] = {}
         """The saved state of each optimizer, by the optimizer's id."""
         state_tensors = []
@@ -48,9 +48,14 @@ class WeightChanges:
                 state_tensors += state.tensors()
 
         self.marks = Marks([])
-        self.early_writes = EarlyWrites(self.marks, known_ids, may_copy)
+        self.early_writes = EarlyWrites(self.marks, loop.written_early, may_copy)
         self.add(weights)
         self.add(state_tensors)
+        tensors = [*weights, *state_tensors]
+        if loop.exposure is None:
+            loop.exposure = Exposure(tensors)
+        self._exposure = loop.exposure
+        self._samples = self._exposure.take(tensors)
         self._undo_steps: list[Callable[[], None]] = []
         """The functions that ``discard`` calls. ``facts`` fills this list."""
         self.kept_ids: set[int] = set()
@@ -78,11 +83,24 @@ class WeightChanges:
     def forget_all(self) -> None:
         """Drop all copies, since an update has begun, and nothing goes back to before an update."""
         self._states.clear()
+        self._samples = None
         self.early_writes.forget_copies()
+
+    def _find_hidden_writes(self, tensors: Sequence[torch.Tensor]) -> set[Key]:
+        """Compare the exposed tensors with their samples, and note those that were written to."""
+        if self._samples is None:
+            return set()
+        changed_keys = self._exposure.changed_since(self._samples, tensors)
+        for key in changed_keys:
+            if not isinstance(key, FlatShard):
+                self.early_writes.note_hidden_write(key)
+        return changed_keys
 
     def learn(self, weights: list[torch.Tensor], shared_ids: set[int]) -> None:
         """Just before an update: have later steps copy the shared tensors that have changed."""
         tensors = weights + self.state_tensors()
+        if self._samples is not None and not self._samples.devices:  # No device may be read.
+            self._find_hidden_writes(tensors)
         if not self.early_writes.has_taken_aliases() and self.marks.covers(Marks(tensors)):
             return
         sharing = _Sharing(shared_ids)
@@ -113,6 +131,11 @@ class WeightChanges:
         self._undo_steps = []
         self.kept_ids = set()
         self.kept_flag_ids = set()
+
+        hidden_keys = self._find_hidden_writes(weights + self.state_tensors())
+        for name in self._changed_shards(hidden_keys, weights, writes.left_alone):
+            yield _changed_early(name)
+            return
 
         # Any other tensor whose gradient was summed may be an input. It is a weight if it has been
         # updated since.
@@ -172,6 +195,21 @@ class WeightChanges:
                 yield Fact(KEPT, inventory.name_of(weight))
         for weight in list(private.values())[:1]:
             yield Fact(KEPT, inventory.name_of(weight))
+
+    def _changed_shards(
+        self, keys: set[Key], weights: Sequence[torch.Tensor], left_alone: Container[int]
+    ) -> Iterator[str]:
+        """Name the shards among ``keys`` that a framework moves about. They are never copied."""
+        if not keys:
+            return
+        sampler = self._exposure.sampler
+        for weight in weights:
+            is_moved = id(weight) in sampler.moved_ids
+            if is_moved and id(weight) in keys and id(weight) not in left_alone:
+                yield inventory.name_of(weight)
+        for key, name in sampler.flat_shards(wrappers.outermost(), left_alone):
+            if key in keys:
+                yield name
 
     def _shared_states(self, sharing: _Sharing, left_alone: Container[int]) -> Iterator[SavedState]:
         for optimizer_id, state in self._states.items():

@@ -101,7 +101,7 @@ class Habit:
         if self._are_lasting(present.early):
             return Sound.UNKNOWN if present.late else Sound.PRESENT
         # If some early write may be one that lasts, then the update's value lacks it.
-        may_last = self.lasting_writes or (self.last.early and not self.last.late)
+        may_last = self.lasting_writes or self.last.early > self.last.late
         return Sound.UNKNOWN if may_last else Sound.UPDATED
 
     def _are_lasting(self, early_writes: int) -> bool:
