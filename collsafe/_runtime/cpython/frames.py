@@ -34,6 +34,7 @@ _LIBRARY_PACKAGES = sys.stdlib_module_names | {
     "mpi4py",
     "pytorch_lightning",
     "torch",
+    "torchmetrics",
     "transformers",
     "trl",
     "typing_extensions",
