@@ -380,6 +380,13 @@ def test_a_fault_in_a_check_stays_there_and_a_signal_handlers_error_does_not(ran
         sgd(model).step()
 
 
+class Squashed(nn.Linear):
+    """Dynamo does not begin a graph in one of torch's own modules."""
+
+    def forward(self, rows):
+        return super().forward(rows).tanh()
+
+
 @pytest.mark.slow
 @pytest.mark.ranks(2, timeout=200)
 @pytest.mark.parametrize("compiled", ["inside", "outside", "step"])
@@ -391,7 +398,7 @@ def test_the_checks_add_no_graph_to_a_compiled_program(compiled, rank):
         def compile_(function):
             return torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)
 
-        inner = make_model(buffers=False)
+        inner = Squashed(8, 1)
         model = DistributedDataParallel(compile_(inner) if compiled == "inside" else inner)
         optimizer = sgd(model)
         forward = compile_(model) if compiled == "outside" else model
@@ -413,7 +420,10 @@ def test_the_checks_add_no_graph_to_a_compiled_program(compiled, rank):
     _checks.start()
     with warnings_of_all_ranks() as said:
         assert graph_count() == unchecked > 0
-    assert_one(said, "the same batch")
+    if compiled == "step":
+        assert said == []
+    else:
+        assert_one(said, "the same batch")
 
 
 @pytest.mark.simulated
