@@ -56,7 +56,8 @@ class Roll:
     @property
     def idle(self) -> float:
         """Seconds since any rank made progress."""
-        idle = min(answer.idle for answer in self.staying.values())
+        # On MPI, ranks that have all left still answer until they exit.
+        idle = min((answer.idle for answer in self.staying.values()), default=0.0)
         if self.own.state is State.SYNCING:
             # A rank that waits for its device now and then may be at work of its own, and then it
             # waits for no peer. So only its present wait counts.
