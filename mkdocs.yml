@@ -17,6 +17,7 @@ nav:
       - docs/rescue.md
       - docs/uneven.md
       - docs/recipes.md
+      - docs/status.md
       - docs/hangs.md
       - docs/checks.md
       - docs/journal.md

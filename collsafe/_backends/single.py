@@ -21,6 +21,7 @@ from collsafe._protocol.causes import asks_to_exit
 from collsafe._protocol.diagnosis.looks import Wait
 from collsafe._protocol.machine import Round
 from collsafe._protocol.messages import Event, FailureReport, Problem, RecoveryAck, Verdict
+from collsafe._runtime import status
 from collsafe._runtime.block import Block, Failed, TrainingState
 from collsafe._runtime.cpython.unwind import Unwind
 from collsafe._runtime.job import Job
@@ -111,6 +112,8 @@ class _BlockAgreement(Agreement):
         self._team = team
         self._monitor = _monitor_of(os.getpid())
         super().__init__(self._monitor.job, "", team.rank, team.ranks)
+        if self._monitor.thread is None:
+            status.join_alone(self.job)
 
     def _entering(self, block: Block) -> None:
         if self.thread.causes:

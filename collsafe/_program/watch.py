@@ -6,6 +6,7 @@ import os
 
 from collsafe import _checks, _trace
 from collsafe._program import unwatched
+from collsafe._runtime import status
 
 
 class Watch:
@@ -30,6 +31,7 @@ class Watch:
     def _note_joining(self) -> None:
         self._joined_pid = os.getpid()
         unwatched.drop_doubt()
+        status.join_alone()  # A group of one rank has no job that would answer for it.
         _trace.first_use()
         _checks.start()
 

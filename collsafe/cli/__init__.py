@@ -8,7 +8,8 @@ Each subcommand is a module of this folder, which defines three names:
   ``arguments`` holds ``parser``, to report a wrong use with, and ``for_script``, the words that a
   launcher has put before the subcommand and that belong to the user's script.
 
-Importing these modules does not import torch. ``report`` and a job on mpi4py work without it.
+Importing these modules does not import torch. ``status``, ``report`` and a job on mpi4py work
+without it.
 """
 
 from __future__ import annotations
@@ -18,10 +19,17 @@ import re
 import sys
 from collections.abc import Sequence
 
-from collsafe.cli import demo, drill, report, run, selftest
+from collsafe.cli import demo, drill, report, run, selftest, status
 from collsafe.cli._version import version
 
-_COMMANDS = {"demo": demo, "run": run, "report": report, "drill": drill, "selftest": selftest}
+_COMMANDS = {
+    "demo": demo,
+    "run": run,
+    "status": status,
+    "report": report,
+    "drill": drill,
+    "selftest": selftest,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -159,7 +159,7 @@ def test_the_disk_never_harms_training(trouble, tmp_path, monkeypatch, caplog):
     assert caplog.text.count("collsafe: the journal in ") == (trouble != "hangs")
     if trouble == "limit":
         assert [bool(each["traceback"]) for each in records(folder)][:11] == [True] * 10 + [False]
-        assert sum(each.stat().st_size for each in folder.iterdir()) <= 20_000
+        assert sum(each.stat().st_size for each in folder.glob("*.jsonl")) <= 20_000
 
 
 def test_a_switch_is_no_folder(monkeypatch):

@@ -36,4 +36,4 @@ def test_under_guard_it_gives_the_trainers_step_and_the_users_line(rank, shared_
     if rank == 1:
         (job,) = seen
         assert (job.size, job.holdup.waiting, job.holdup.late) == (2, (0,), (1,))
-        assert job.place_of(1).startswith("running at test_status_guard.py:")
+        assert job.place_of(1).startswith("running at test_status.py:")  # In until_found.

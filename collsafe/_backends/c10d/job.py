@@ -11,10 +11,11 @@ from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
+from collsafe._backends.c10d.status import TorchSource
 from collsafe._backends.single import SingleTeam
 from collsafe._protocol import timing
 from collsafe._protocol.messages import Answer, Broken, State
-from collsafe._runtime import ending, journal
+from collsafe._runtime import ending, journal, status
 from collsafe._runtime.block import Block, Failed
 from collsafe._runtime.cpython.unwind import Unwind
 from collsafe._runtime.job import Job
@@ -96,6 +97,7 @@ class TorchJob(Job):
         self._alone = SingleTeam(self.rank)
         self._closing = threading.RLock()
         """Held throughout ``close``, so that an exit waits if another thread is closing the job."""
+        status.join(TorchSource(self.access.job_name, self.rank, self.size, self))
 
     # Teams
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collsafe._backends.c10d import meetings
+from collsafe._backends.c10d import meetings, status
 from collsafe._backends.c10d.current import current_job, team_for
 from collsafe._backends.c10d.job import TorchTeam, error_in_flight
 from collsafe._protocol import exceptions
@@ -46,9 +46,10 @@ def watch(timeout: float, is_strict: bool) -> None:
                 settings.keep_watchdog_from_ending_process()
                 settings.free_the_gil_in_compiled_launches()
             arguments = dict(zip(parameter_names, args, strict=False), **kwargs)
-            with meetings.watched(arguments, timeout):
-                result = init(*args, **kwargs)
-            _start_watching(timeout, is_strict)
+            with status.joining():
+                with meetings.watched(arguments, timeout):
+                    result = init(*args, **kwargs)
+                _start_watching(timeout, is_strict)
             return result
 
         return init_process_group

@@ -12,9 +12,11 @@ from mpi4py import MPI
 from collsafe._backends.mpi.exits import ExitWatch
 from collsafe._backends.mpi.job import MpiJob
 from collsafe._backends.mpi.monitor import MpiMonitor
+from collsafe._backends.mpi.status import MpiSource
 from collsafe._protocol import timing
 from collsafe._protocol.causes import verdict_of
 from collsafe._protocol.messages import Problem, Verdict
+from collsafe._runtime import status
 from collsafe._runtime.system import require_support
 from collsafe._settings import log
 
@@ -94,6 +96,7 @@ def _start() -> MpiMonitor:
     """Make the job, see to it that it is closed before MPI is, and start its monitor."""
     job = MpiJob()
     monitor = MpiMonitor(job)
+    status.join(MpiSource(job, monitor.sightings))
 
     def close(error: BaseException | None) -> None:
         if job.pid != os.getpid():

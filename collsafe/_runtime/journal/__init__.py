@@ -88,14 +88,12 @@ def begin_step(number: int | None = None, trainer_step: int | None = None) -> bo
     ``number`` is given where a trainer has a count of its own. ``trainer_step`` is the number under
     which the trainer is going to log the step.
 
-    Returns whether ``end_step`` must follow. That is not needed inside another step, or when the
-    journal is off.
+    Returns whether ``end_step`` must follow. That is not needed inside another step. Steps are
+    counted without a journal too, for ``collsafe status``.
     """
     global _trainer_step
     if trainer_step is not None:
         _trainer_step = trainer_step
-    if not is_on():
-        return False
     history = run()
     if history.is_in_step:
         return False
@@ -108,6 +106,14 @@ def begin_step(number: int | None = None, trainer_step: int | None = None) -> bo
     history.lost_since = time.monotonic()
     history.shapes = {}
     return True
+
+
+def present_step() -> int | None:
+    """The number of the present step or of the last one, as a trainer logs it if there is one."""
+    history = _history
+    if history.pid != os.getpid():
+        return None
+    return history.step_number if history.trainer_step is None else history.trainer_step
 
 
 def end_step(counts: bool = True) -> None:
