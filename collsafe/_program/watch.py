@@ -50,12 +50,15 @@ class Watch:
             _checks.start()  # The process has joined on MPI, before it imported torch.
 
     def start_on_mpi(self) -> None:
+        from collsafe._backends import choice
         from collsafe._backends.mpi import team
 
-        has_peers = team.watch(self._timeout)
-        if has_peers:
+        is_watched = team.watch(self._timeout)
+        if is_watched:
             self._is_on_mpi = True
             self._note_joining()
+        elif choice.mpi_world() is not None:
+            unwatched.drop_doubt()  # The back end has logged the real reason.
 
     def finish(self) -> None:
         """After a successful script, raise if its last collectives do not match the peers'."""

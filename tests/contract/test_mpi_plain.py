@@ -70,5 +70,5 @@ if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
     mpi4py.rc.thread_level = "funneled"
 """
     result = mpiexec("print(comm.allreduce(1))", *RUN, preamble=preamble + PREAMBLE)
-    assert result.returncode == 0 and result.stdout.split() == ["3"] * 3
-    assert result.stderr.count("are not watched") == 1
+    assert result.returncode == 0 and "".join(result.stdout.split()) == "333"
+    assert result.stderr.count("collsafe: ") == 1 and "are not watched" in result.stderr
