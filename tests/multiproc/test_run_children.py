@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from collsafe.testing import _mpiexec
+
 from .. import warm
 from .support import free_port, noise, run, run_bare, write_script
 
@@ -169,3 +171,22 @@ def test_a_ranks_own_child_is_no_rank_although_it_inherits_the_variables(tmp_pat
     """
     first, second = run_bare(*RUN, write_script(tmp_path, script))
     assert (first.returncode, second.returncode, noise(first.stdout)) == (0, 0, ["False"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["pass", "raise KeyError('boom')"])
+def test_around_mpiexec(ending, tmp_path):
+    pytest.importorskip("mpi4py")
+    script = f"""
+    from mpi4py import MPI
+    assert MPI.COMM_WORLD.size == 2
+    if MPI.COMM_WORLD.rank == 1:
+        {ending}
+    MPI.COMM_WORLD.Barrier()
+    """
+    command = *_mpiexec.command(2), sys.executable, write_script(tmp_path, script)
+    result = run(*RUN, *command, **_mpiexec.environment())
+    if ending == "pass":
+        assert (result.returncode, result.stderr) == (0, "")
+    else:
+        assert result.returncode and "rank 1 raised KeyError" in result.stderr, result.stderr

@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import signal
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import collsafe
 from collsafe._program import startup
 
+from . import test_trainer_stacks
 from .support import batch, fails, make_model
 from .sweep import train_unguarded
 from .test_guard_deepspeed import ZeroWithLoss
@@ -93,6 +95,26 @@ def test_a_trainer_is_rescued(shared_tmp_path):
     with fails(ranks=[1]):
         make_trainer(shared_tmp_path, Items(range(16))).train()
     assert (shared_tmp_path / "checkpoint-2/trainer_state.json").exists()
+
+
+def test_a_trainer_stops_on_one_ranks_signal(rank, shared_tmp_path):
+    as_under_run(stop_on="usr1")
+    trainer = make_trainer(shared_tmp_path, Items(range(16)))
+    if rank == 1:
+        trainer.model.register_forward_hook(lambda *_: signal.raise_signal(signal.SIGUSR1))
+    with pytest.raises(SystemExit, match=str(128 + signal.SIGUSR1)):
+        trainer.train()
+    assert (shared_tmp_path / "checkpoint-1/trainer_state.json").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.inject("oom@backward:rank=1,step=1")
+def test_a_trainers_own_engine_is_left_to_the_trainer(shared_tmp_path, caplog):
+    as_under_run(retry="oom")
+    trainer = test_trainer_stacks.make_trainer("zero2", shared_tmp_path, range(2))
+    trainer.train()
+    assert trainer.state.global_step == 2
+    assert_logged(caplog, "collsafe: retrying a step")
 
 
 def test_a_callback_refuses_a_bad_option_at_once():
