@@ -12,6 +12,7 @@ from collsafe._protocol.facts import EARLIER_BATCHES, KEPT, values_of
 from collsafe._protocol.messages import Verdict
 from collsafe._protocol.text import name_ranks
 from collsafe._recovery.policy import Policy
+from collsafe._runtime import journal
 from collsafe._settings import log
 
 __protected__ = True
@@ -113,7 +114,8 @@ class SkipRecord:
         kept = sorted(values_of(verdict.facts, KEPT))[:_MAX_WEIGHTS_SHOWN]
         if kept:
             remark = f" (but kept its update of {' and '.join(kept)}, which no other rank shares)"
-        log.warning("collsafe: skipped a step%s: %s", remark, report.headline(verdict))
+        failure = report.headline(verdict) + journal.name_trainer_step()
+        log.warning("collsafe: skipped a step%s: %s", remark, failure)
         earlier_count = max(map(int, values_of(verdict.facts, EARLIER_BATCHES)), default=0)
         if earlier_count:
             log.warning(

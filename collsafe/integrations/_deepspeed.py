@@ -83,7 +83,7 @@ class _EngineGuard:
             return self._evaluate(plain, *args, **kwargs)
 
         self._step_start.clear()
-        journal.begin_step(engine.global_steps)
+        journal.begin_step(engine.global_steps, trainer_step=engine.global_steps + 1)
         options = self.options.for_step(
             f"{self.options.name} (forward)", shared_start=self._step_start
         )
@@ -152,7 +152,7 @@ class _EngineGuard:
         health = self._health
         dropped_before = engine.skipped_steps
         losses = engine.micro_batches if engine.is_last_stage() else 0
-        journal.begin_step(engine.global_steps)
+        journal.begin_step(engine.global_steps, trainer_step=engine.global_steps + 1)
         options = self.options.for_step("train_batch", before_update=health.before_update)
         with (
             StepBlock(engine, options) as step,

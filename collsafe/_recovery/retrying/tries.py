@@ -42,6 +42,7 @@ from collsafe._recovery.retrying.runs import (
     RunOver,
     UnsoundPieces,
 )
+from collsafe._runtime import journal
 from collsafe._runtime.block import Failed
 from collsafe._runtime.cpython import frames
 from collsafe._runtime.team import Team
@@ -275,7 +276,8 @@ class Tries:
     def _announce(self, how: str) -> None:
         assert self._latest_failure is not None
         self.retries += 1
-        self._log("collsafe: retrying a step (%s): %s", how, report.headline(self._latest_failure))
+        failure = report.headline(self._latest_failure) + journal.name_trainer_step()
+        self._log("collsafe: retrying a step (%s): %s", how, failure)
 
     def _log(self, message: str, *arguments: object) -> None:
         if self._logs:

@@ -221,7 +221,7 @@ class _TrainerGuard:
             if self._log.earlier is not None:
                 self._health.resume(self._log.earlier.health)
             self._mark_checkpoint_place()
-        journal.begin_step(step)
+        journal.begin_step(step, trainer_step=step + 1)  # It counts a step before it logs it.
         self._stop_skipping()
         self._window_start.clear()
 
