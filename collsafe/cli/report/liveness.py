@@ -2,26 +2,43 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 import time
 from pathlib import Path
 
 from collsafe._protocol import timing
 from collsafe._runtime import processes
+from collsafe.cli import status
 from collsafe.cli.report.outcomes import Outcome, ranks_without_exit
 from collsafe.cli.report.tally import Process, Tally
+from collsafe.cli.status.jobs import JobState
 
 _LONGEST_SILENCE = 4 * timing.TOTALS_INTERVAL
 """Each rank of a running job of several ranks writes its totals at an interval."""
+_OUTCOMES = {
+    JobState.RUNNING: Outcome.RUNNING,
+    JobState.STUCK: Outcome.STUCK,
+    JobState.KILLED: Outcome.KILLED,
+}
 
 
 class Liveness:
-    """Looks for jobs among the processes of this host, and else asks them."""
+    """Looks for jobs among this host's processes, and asks them as ``collsafe status`` does."""
+
+    def __init__(self) -> None:
+        self._states = functools.cache(status.states)
+        """Asks once for each folder."""
 
     def outcome(self, job: Tally, folder: Path) -> Outcome:
         """``folder`` has the job's files."""
         gone = [_is_gone(job.processes[rank]) for rank in ranks_without_exit(job)]
         if gone and all(gone):
             return Outcome.KILLED
+        if gone and sys.platform != "win32":
+            state = self._states(folder).get(job.name)
+            if state is not None and state in _OUTCOMES:
+                return _OUTCOMES[state]
         if False in gone:
             return Outcome.RUNNING
 
