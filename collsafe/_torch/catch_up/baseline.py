@@ -97,8 +97,8 @@ class Baseline:
         self._may_be_broadcast = not tainted or any(
             queued.op.call.kind == "broadcast_" for queued in tainted
         )
-        self._ignored_ids: Container[int] = blocks[-1].state.ignored() if blocks else ()
-        self._replaceable_ids: Container[int] = ()
+        self._left_out: list[Container[int]] = [blocks[-1].state.ignored()] if blocks else []
+        """The ids of the tensors that may change."""
 
         self._contents: _Contents | None = None
         """None while the baseline is unread."""
@@ -131,7 +131,7 @@ class Baseline:
         weights = []
         if tainted and blocks:
             weights = [weight for block in blocks for weight in block.state.weights()]
-            self._replaceable_ids = blocks[-1].state.replaceable()
+            self._left_out.append(blocks[-1].state.replaceable())
         self._reader = threading.Thread(
             target=self._run_reader,
             args=(buffers, weights, on_done),
@@ -238,7 +238,7 @@ class Baseline:
 
     def _may_change(self, tensor: torch.Tensor) -> bool:
         """Whether the user has said to ignore the tensor, or the step's discard will replace it."""
-        return id(tensor) in self._ignored_ids or id(tensor) in self._replaceable_ids
+        return any(id(tensor) in ids for ids in self._left_out)
 
     def _switch_to_free_stream(self, device: torch.device) -> None:
         """Wait until the device has come to the blocker, and take a stream that is not held up."""
@@ -305,8 +305,13 @@ class Baseline:
                 if len(memory.bytes_of(output)) and 0 not in output.stride():
                     output.copy_(before)
 
-    def damage(self) -> str | None:
-        """Return why this rank's state cannot be trusted, or None if it can."""
+    def damage(self, block: Block) -> str | None:
+        """Return why this rank's state cannot be trusted, or None if it can.
+
+        ``block`` is the one that has failed. The thread may have been in one further inside when
+        the baseline was made, such as the vote on an update, which knows nothing of the step.
+        """
+        self._left_out += (block.state.ignored(), block.state.replaceable())
         rank = self._team.rank
         if self._contents is None:
             output = self._output_in_use()
@@ -352,7 +357,7 @@ class Baseline:
     def _is_damaged(self, before: _Checksum) -> bool:
         """Whether a tensor has changed since its checksum was taken, and is still in use."""
         tensor = before.tensor()
-        if tensor is None or before.value is None:
+        if tensor is None or before.value is None or self._may_change(tensor):
             return False
         value = memory.checksum(tensor, before.byte_limit, self._note_progress)
         if value is None or value == before.value:

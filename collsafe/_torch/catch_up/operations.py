@@ -250,7 +250,7 @@ class TorchOperations(Operations):
         filler and all.
         """
         for baseline in self._restored_baselines:
-            damage = baseline.damage()
+            damage = baseline.damage(block)
             if damage is not None:
                 return damage
         unproven = witness.why_unproven(facts, self._witness())
