@@ -54,6 +54,11 @@ def note_drift(roots: Iterable[torch.nn.Module], have_drifted: bool) -> None:
             drifted.discard(root)
 
 
+def update_count() -> int:
+    """How many updates this process has finished inside blocks."""
+    return _tracker().history.update_count
+
+
 def untracked(parts: Sequence[Part]) -> TrainingState:
     """The state behind the target of a block that is no step, and puts nothing back."""
     return TargetState(parts)
@@ -125,6 +130,10 @@ class TrackedStep:
         """Call this when the body has ended without an error, just before the ranks meet."""
         if self.state.surroundings is not None:
             self.state.surroundings.before_exit()
+
+    def keep_window(self) -> None:
+        """Override ``drops_window``, for a block that runs no backward pass on any rank."""
+        self.state.has_begun_backward = False
 
     def close(self, has_failed: bool) -> None:
         if sys.modules.get("torch"):

@@ -2,7 +2,9 @@
 
 The loop is the user's, and calls the engine three times for a step: ``forward``, ``backward`` and
 ``step``. Each of those becomes a block. Once one of them has been skipped, the rest of that step
-does nothing. A pipeline's engine runs the whole step in ``train_batch``, which is then one block.
+does nothing. A failure in ``forward`` keeps the window's gradients, and the next batch takes the
+failed one's place. A pipeline's engine runs the whole step in ``train_batch``, which is then one
+block.
 """
 
 from __future__ import annotations
@@ -18,10 +20,11 @@ from collsafe._frameworks.deepspeed import is_pipeline
 from collsafe._recovery.block import StepBlock
 from collsafe._runtime import journal
 from collsafe._settings import log
-from collsafe._step.tracked_step import SharedStart, install_hooks
+from collsafe._step.tracked_step import SharedStart, TrackedStep, install_hooks
 from collsafe.integrations._shared.health import Health
 from collsafe.integrations._shared.loss_counts import METRIC
 from collsafe.integrations._shared.options import Options
+from collsafe.integrations._shared.replay import log_lost_window
 from collsafe.integrations._shared.streaks import Update
 from collsafe.integrations._shared.wrapping import attach, require, wrap
 
@@ -57,6 +60,11 @@ class _EngineGuard:
         self._finished_steps = 0
         self._is_skipping = False
         """Whether an earlier block of this step has been skipped."""
+        self._has_kept_window = False
+        """Whether that skip has left the gradients of the window's earlier micro-batches."""
+        self._has_run_backward = False
+        self._batches_in_window = 0
+        """How many micro-batches have left their gradients for the next update."""
         self._step_start = SharedStart()
         """Shared by a step's blocks, so that a failure in backward undoes the forward pass too."""
 
@@ -87,13 +95,21 @@ class _EngineGuard:
         options = self.options.for_step(
             f"{self.options.name} (forward)", shared_start=self._step_start
         )
+        if self._can_keep_window():
+            options = options._replace(after_entry=TrackedStep.keep_window)
         inputs = dict([*enumerate(args), *kwargs.items()])
         with StepBlock(engine, options) as step, self._health.forward(engine.module, inputs):
             output = plain(*args, **kwargs)
         self._is_skipping = step.skipped
+        self._has_kept_window = step.skipped and not step.gradients_dropped
         if step.skipped:
             return self._loss_of_skipped_step()
         return output
+
+    def _can_keep_window(self) -> bool:
+        # A program that tells the engine where a window ends would run two of them into one.
+        engine_counts = self._engine._is_gradient_accumulation_boundary is None
+        return self._batches_in_window > 0 and engine_counts and not self._has_run_backward
 
     def _evaluate(self, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._engine.zero_optimization_stage() < _STAGE_THAT_SHARDS_WEIGHTS:
@@ -107,6 +123,7 @@ class _EngineGuard:
     ) -> Any:
         if self._is_skipping:
             return loss.detach()
+        self._has_run_backward = True
         options = self.options.for_step(
             f"{self.options.name} (backward)", shared_start=self._step_start
         )
@@ -123,6 +140,11 @@ class _EngineGuard:
         engine = self._engine
         is_skipped = self._is_skipping
         self._is_skipping = False
+        self._has_run_backward = False
+        if is_skipped and self._has_kept_window:
+            self._step_start.clear()
+            return
+        self._batches_in_window += 1
         steps_before = engine.global_steps
         dropped_before = engine.skipped_steps
         is_quiet = False
@@ -141,8 +163,11 @@ class _EngineGuard:
             is_quiet = block.is_quiet
         self._step_start.clear()
 
+        if is_skipped:
+            log_lost_window(self._batches_in_window, engine)
         # Inside an accumulation window, ``step`` only counts the micro-batch.
         if is_skipped or engine.global_steps > steps_before:
+            self._batches_in_window = 0
             self._end_step(self._update_since(dropped_before, is_skipped), is_quiet)
 
     # A pipeline's engine

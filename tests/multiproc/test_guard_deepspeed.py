@@ -43,12 +43,13 @@ def at_each_site(step):
 @pytest.mark.parametrize("stage", range(4))
 @pytest.mark.parametrize((), at_each_site(3))
 @pytest.mark.sampled
-def test_a_guarded_engine_skips_the_window(stage):
+def test_a_guarded_engine_loses_its_window_only_in_backward(stage, request):
     stack = ZeroWithLoss(stage)
     assert collsafe.guard(collsafe.guard(stack.model), skip=torch.OutOfMemoryError) is stack.model
-    for number in range(6):
+    kept = [0, 1, 2, 4] if "module:" in request.node.name else [0, 1, 4, 5]
+    for number in range(kept[-1] + 1):
         stack.whole_step(number)
-    assert stack.state() == train_unguarded(lambda: ZeroWithLoss(stage), [0, 1, 4, 5])
+    assert stack.state() == train_unguarded(lambda: ZeroWithLoss(stage), kept)
 
 
 @pytest.mark.inject("oom@backward:rank=1,step=2")

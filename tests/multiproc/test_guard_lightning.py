@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import collsafe
+from collsafe.integrations._shared.replay import Replay
 
 from .stacks import adamw, flatten, lightning_strategy, state_of_engine
 from .support import batch, fails, make_model
@@ -88,6 +89,12 @@ def faults(*places):
     return [pytest.param(id=place, marks=pytest.mark.inject(f"oom@{place}")) for place in places]
 
 
+@pytest.fixture
+def no_replay(monkeypatch):
+    """Makes a failure in forward cost the window too, as where that cannot be replayed."""
+    monkeypatch.setattr(Replay, "can_follow", lambda *_: False)
+
+
 def test_a_healthy_run_is_unchanged():
     trainer = collsafe.guard(collsafe.guard(make_trainer()))
     assert pickle.loads(pickle.dumps(trainer))._collsafe.options == trainer._collsafe.options, (
@@ -102,7 +109,7 @@ def test_a_healthy_run_is_unchanged():
 )
 @pytest.mark.parametrize((), faults("forward:step=2", "backward:rank=0,step=2"))
 @pytest.mark.sampled
-def test_a_skipped_batch_leaves_no_trace(kind, window, kept):
+def test_a_skipped_batch_leaves_no_trace(kind, window, kept, no_replay):
     trainer = collsafe.guard(
         make_trainer(accumulate_grad_batches=window), skip=torch.OutOfMemoryError
     )
@@ -112,7 +119,7 @@ def test_a_skipped_batch_leaves_no_trace(kind, window, kept):
 
 
 @pytest.mark.parametrize("kind", ["fsdp", "zero2", "zero3"])
-def test_nor_does_it_over_fsdp_or_deepspeed(kind, rank):
+def test_nor_does_it_over_fsdp_or_deepspeed(kind, rank, no_replay):
     def run(numbers, case=None):
         def visit(boundary):
             seen.add(boundary)

@@ -379,9 +379,10 @@ def test_lightning_trains_on_every_example_and_logs_each_step_once(stack, rank):
             collsafe.guard(trainer, retry=OOM)
 
             def is_due():
-                return trainer.validating or trainer.fit_loop.epoch_loop.batch_idx in (1, 2)
+                return trainer.training and trainer.fit_loop.epoch_loop.batch_idx in (1, 2)
 
             refused = limit(model.body[-1], 1 if stack == "ddp" else 2, is_due)
+            limit(model.body[-1], 2, lambda: trainer.validating)
         trainer.fit(model, loader(range(6)), loader(range(2)))
         assert trainer.global_step == 3 and (not guarded or bool(refused) == bool(rank))
         state = (

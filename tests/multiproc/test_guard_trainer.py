@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import collsafe
+from collsafe.integrations._shared.replay import Replay
 
 from .stacks import flatten
 from .support import check_groups, fails, make_model
@@ -101,7 +102,8 @@ def test_a_healthy_run_is_unchanged(shared_tmp_path):
 @pytest.mark.parametrize(
     (), faults("forward:step=2", "forward:rank=0,step=3", "backward:step=2", "backward:step=3")
 )
-def test_a_skipped_step_leaves_no_trace_but_in_global_step(shared_tmp_path):
+def test_a_skipped_step_leaves_no_trace_but_in_global_step(shared_tmp_path, monkeypatch):
+    monkeypatch.setattr(Replay, "can_follow", lambda *_: False)  # So any skip costs the window.
     trainer = collsafe.guard(
         make_trainer(shared_tmp_path, Items(range(16))), skip=torch.OutOfMemoryError
     )

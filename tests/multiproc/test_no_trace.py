@@ -632,6 +632,6 @@ def test_guard_puts_a_whole_window_back(recovery, rank):
         assert not failures
         return list(model.parameters()), model.temperature, total.item()
 
-    expected = fit([0, 1, 4, 5] if recovery == "skip" else range(6))
-    found = fit(range(6), **{recovery: MemoryError})
+    expected = fit(range(3 if recovery == "skip" else 4))
+    found = fit(range(4), **{recovery: MemoryError})
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-7 if recovery == "retry" else 0)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import collsafe
+from collsafe.integrations._shared.replay import Replay
 
 from .stacks import SHARDED, flatten, prepare_accelerate_for, state_of_engine, zero_config
 from .support import fails
@@ -124,8 +125,9 @@ STACKS = [("fsdp1", False), ("fsdp2", True), ("zero2", True), ("zero3", False)]
     ("stack", "lora"), STACKS + [(stack, not lora) for stack, lora in STACKS] * bool(SAMPLE)
 )
 def test_a_skipped_window_leaves_no_trace_and_a_resume_starts_after_it(
-    stack, lora, shared_tmp_path
+    stack, lora, shared_tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(Replay, "can_follow", lambda *_: False)  # So any skip costs the window.
     reference = make_trainer(
         stack, shared_tmp_path, [0, 2, 3], lora, save_strategy="steps", save_steps=1
     )

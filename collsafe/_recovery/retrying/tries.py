@@ -316,6 +316,8 @@ class Tries:
         """A policy under which the block ends quietly exactly if another run will follow."""
         policy = self._policy
         retried = _classes(RunOver, UnsoundPieces, *policy.retry.classes)
+        if not self._style.trains:
+            retried = policy.retry  # An evaluation has nothing to fall back on.
         return dataclasses.replace(
             policy,
             retry=retried if run.measure is None else _ALL_BUT_MISUSE,
@@ -337,6 +339,8 @@ class Tries:
 
         ending = self._ending_of(verdict)
         if not isinstance(decision, Retry):
+            if _has(verdict, _UNSOUND) and not self._style.trains:
+                return Report(first, explain_refused_evaluation(_reason(verdict)))
             if self._why_not_cut is not None and ending is Ending.RETRIED_ERROR:
                 return Report(first, _explain_refusal(self._why_not_cut))
             return Report(failed)
@@ -380,6 +384,13 @@ def _explain_refusal(why_not_cut: str) -> str:
     return (
         f"its batch cannot be cut: {why_not_cut}. It has also failed {_ON_THE_HOST}. "
         "Use a smaller batch, or give exact=False to accept pieces that do not add up to it"
+    )
+
+
+def explain_refused_evaluation(why_not_cut: str) -> str:
+    return (
+        f"its batch cannot be cut: {why_not_cut}. "
+        "Use a smaller batch, or give exact=False to accept the mean of its pieces"
     )
 
 

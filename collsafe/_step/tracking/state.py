@@ -213,8 +213,10 @@ class StepState(TargetState):
             yield Fact(_UPDATE_COUNT, str(count), owner)
         if self.has_begun_backward:
             yield BACKWARD
-            if self.surroundings is not None and self.surroundings.earlier_batches():
-                yield Fact(EARLIER_BATCHES, str(self.surroundings.earlier_batches()))
+            # A trainer's guard may yet replay the window, and so tells the cost itself.
+            surroundings = None if self.drops_window else self.surroundings
+            if surroundings is not None and surroundings.earlier_batches():
+                yield Fact(EARLIER_BATCHES, str(surroundings.earlier_batches()))
         jumping_frame = jumps.find_jump(sys._getframe()) if self.may_recover else None
         if jumping_frame is not None:
             yield Fact(JUMPED, frames.site(jumping_frame))

@@ -9,17 +9,20 @@ import contextlib
 import functools
 import math
 import numbers
-from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Container, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from collsafe._batches.pieces import Piece, first_length, fractions_of, joined
+from collsafe._batches.pieces import Piece, first_length
+from collsafe.integrations._shared.merging import SUM, Extreme, Numbers, Rule
 from collsafe.integrations._shared.wrapping import Wrapping, wrapped
 
 _MAX_ITEMS = 1024
 """A larger tensor or dict on the module is taken for a constant."""
+_RULES: dict[str, Rule] = {"sum": SUM, "max": Extreme.MAX, "min": Extreme.MIN}
+"""By ``reduce_fx``, which says how to merge batches, and so most likely how to merge pieces."""
 
 
 class MetricsSnapshot:
@@ -33,17 +36,29 @@ class MetricsSnapshot:
         # Find the base class by name, since Lightning has two packages.
         base = next(cls for cls in type(module).__mro__ if cls.__name__ == "LightningModule")
         self._tables = [_SavedTable(vars(module), _MAX_ITEMS, _attribute_names(base))]
-        for candidate in (*module.modules(), *self._results.values()):
-            is_metric = hasattr(candidate, "_update_count")  # Each logged result is a metric too.
-            if is_metric:
-                names = _attribute_names(torch.nn.Module)
-                self._tables.append(_SavedTable(vars(candidate), math.inf, names))
+        self._tables += [_state_of(metric) for _, metric in named_metrics(module)]
+        self._result_tables = [_state_of(result) for result in self._results.values()]
 
     def restore(self) -> None:
-        for key in self._results.keys() - self._result_keys:
-            del self._results[key]
+        self.restore_logs()
         for table in self._tables:
             table.restore()
+
+    def restore_logs(self) -> None:
+        for key in self._results.keys() - self._result_keys:
+            del self._results[key]
+        for table in self._result_tables:
+            table.restore()
+
+
+def named_metrics(module: torch.nn.Module) -> list[tuple[str, Any]]:
+    """The torchmetrics in a module, with their paths."""
+    return [(path, part) for path, part in module.named_modules() if "_update_count" in vars(part)]
+
+
+def _state_of(metric: Any) -> _SavedTable:
+    """Each logged result is a metric too."""
+    return _SavedTable(vars(metric), math.inf, _attribute_names(torch.nn.Module))
 
 
 @functools.cache
@@ -105,8 +120,20 @@ def _is_small_dict(value: Any) -> bool:
     return type(value) in (dict, defaultdict) and len(value) <= _MAX_ITEMS
 
 
+class _Logged(NamedTuple):
+    """Names a logged number. A hook may log the same name more than once for a batch."""
+
+    hook: str
+    name: str
+    earlier_calls: int
+
+    def __str__(self) -> str:
+        return f"the logged value {self.name!r}"
+
+
 class _LogCall(NamedTuple):
     piece: Piece
+    piece_index: int
     value: Any
     options: dict[str, Any]
 
@@ -116,22 +143,29 @@ class HeldLogs:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._calls: dict[tuple[str, str], list[_LogCall]] = defaultdict(list)
-        """The held calls, by the hook that has logged and the name that it has logged."""
+        self._calls: dict[_Logged, list[_LogCall]] = defaultdict(list)
+        self._piece_count = 0
 
     @contextlib.contextmanager
     def holding(self, piece: Piece, counts: bool, is_replay: bool = False) -> Iterator[None]:
-        """A context around one piece. Unless the piece ``counts``, all it logs and adds is dropped.
+        """A context around one piece. Unless it ``counts``, all that it adds to is put back.
 
         If the piece ``is_replay``, the next pieces must see what it adds to metrics and attributes,
         so the caller drops that later.
         """
 
+        index = self._piece_count
+        self._piece_count += 1
+        call_counts: Counter[tuple[str, str]] = Counter()
+
         def hold(plain: object, hook: str, name: str, value: Any, **options: Any) -> None:
-            if counts:
-                if torch.is_tensor(value):
-                    value = value.detach()
-                self._calls[hook, name].append(_LogCall(piece, value, options))
+            if piece.is_repeat:
+                return
+            if torch.is_tensor(value):
+                value = value.detach()
+            logged = _Logged(hook, name, call_counts[hook, name])
+            call_counts[hook, name] += 1
+            self._calls[logged].append(_LogCall(piece, index, value, options))
 
         before = None if counts or is_replay else MetricsSnapshot(self._trainer)
         wrappings: list[Wrapping] = []
@@ -142,26 +176,25 @@ class HeldLogs:
         if before is not None:
             before.restore()
 
-    def flush(self) -> None:
-        for (hook, name), calls in self._calls.items():
+    def add_to(self, numbers: Numbers) -> None:
+        """Add the logged numbers. A logged torchmetric is none: all pieces have added to it."""
+        for logged, calls in self._calls.items():
+            if not torch.is_tensor(calls[-1].value):
+                continue
+            for call in calls:
+                numbers.add(logged, call.piece_index, call.value)
+            reduce_fx = calls[-1].options["reduce_fx"]  # A function, or the name of one.
+            reduction = getattr(reduce_fx, "__name__", reduce_fx).lower()
+            if reduction in _RULES:
+                numbers.likely_rules[logged] = _RULES[reduction]
+
+    def flush(self, merged: Mapping[Hashable, Any]) -> None:
+        """Log the whole batch's numbers, which have the names that ``add_to`` gave them."""
+        for logged, calls in self._calls.items():
             options = dict(calls[-1].options)
             # If each piece has given its own rows as the batch size, give the whole batch's.
             sizes = [call.options["batch_size"] for call in calls]
             if None not in sizes and sizes == [first_length(call.piece.batch) for call in calls]:
                 options["batch_size"] = sum(sizes)
-            self._trainer._results.log(hook, name, _value_of_whole_batch(calls), **options)
-
-
-def _value_of_whole_batch(calls: list[_LogCall]) -> Any:
-    last = calls[-1]
-    if not torch.is_tensor(last.value):
-        return last.value  # A metric, which all pieces have added to.
-    values = [call.value for call in calls]
-
-    reduce_fx = last.options["reduce_fx"]  # A function, or the name of one.
-    reduction = getattr(reduce_fx, "__name__", reduce_fx).lower()
-    if reduction in ("sum", "max", "min"):
-        return getattr(torch.stack(values), reduction)()
-
-    # Rescale the shares, since not every piece need have logged this value.
-    return joined(values, fractions_of([call.piece.share for call in calls]))
+            value = merged.get(logged, calls[-1].value)
+            self._trainer._results.log(logged.hook, logged.name, value, **options)

@@ -59,8 +59,18 @@ def update_counters(trainer: Any) -> list[Any]:
 class Checkpoints:
     """The checkpoints that collsafe writes for one run: that of a rescue, and those of a stop."""
 
-    def __init__(self, trainer: Any, run: Run, target: Callable[[], object]) -> None:
-        """``target`` returns the target of the guard's blocks."""
+    def __init__(
+        self,
+        trainer: Any,
+        run: Run,
+        target: Callable[[], object],
+        state_at_stop: Callable[[], dict[str, Any]],
+    ) -> None:
+        """``target`` returns the target of the guard's blocks.
+
+        ``state_at_stop`` returns what a stop adds to the entry of the epoch's loop.
+        """
+        self._state_at_stop = state_at_stop
         self._trainer = trainer
         self._run = run
         self._target = target
@@ -68,6 +78,9 @@ class Checkpoints:
         """The checkpoints that this rank has published, by step. Only these may be replaced."""
         self._position_at_mark: Position = {}
         """Where the loops stood at the last place where a checkpoint could be written."""
+        self._step_at_mark = trainer.global_step
+        self._counts_steps = False
+        """Whether ``global_step`` has moved. It does not if the module steps a bare optimizer."""
 
     def wrappings(self) -> list[Wrapping]:
         """The methods to wrap while ``fit`` runs."""
@@ -84,12 +97,23 @@ class Checkpoints:
         plain()
         if not trainer.training or trainer.fit_loop._should_accumulate():
             return
+        if self._accumulates_by_hand():
+            return
+        self._counts_steps |= trainer.global_step != self._step_at_mark
+        self._step_at_mark = trainer.global_step
         if self._run.rescues:
             self._position_at_mark = position_of(trainer)
         self._run.mark_checkpoint_place()
         self._run.check_signals(self._target(), trainer.global_step)
         if self._run.stop_signal is not None:
             self._position_at_mark = position_of(trainer)
+
+    def _accumulates_by_hand(self) -> bool:
+        """Whether a module that optimizes manually has left gradients for a later batch."""
+        trainer = self._trainer
+        if trainer.lightning_module.automatic_optimization or trainer.is_last_batch:
+            return False
+        return self._counts_steps and trainer.global_step == self._step_at_mark
 
     # A rescue
 
@@ -119,9 +143,7 @@ class Checkpoints:
 
         def save_first(validate: Callable[[], Any]) -> Any:
             # The launcher may not wait for a validation.
-            self._run.save_for_stop(
-                self._target(), self._plan(self._position_at_mark, _write_with_all)
-            )
+            self._save_for_stop(self._position_at_mark)
             return validate()
 
         with wrapped([(loop.val_loop, "run", save_first)]):
@@ -135,10 +157,14 @@ class Checkpoints:
         if self._run.stop_signal is not None:
             self._stop(position_of(self._trainer), is_complete=self._trainer.fit_loop.done)
 
+    def _save_for_stop(self, position: Position) -> None:
+        position["loops"]["fit_loop"]["epoch_loop.state_dict"].update(self._state_at_stop())
+        self._run.save_for_stop(self._target(), self._plan(position, _write_with_all))
+
     def _stop(self, position: Position, is_complete: bool = False) -> None:
         """Write the stop's checkpoint and leave the loop. A complete run ends in the usual way."""
         trainer = self._trainer
-        self._run.save_for_stop(self._target(), self._plan(position, _write_with_all))
+        self._save_for_stop(position)
         if not is_complete:
             with _saving_at(trainer, position):
                 _requeue_if_due(trainer, self._run.stop_signal)

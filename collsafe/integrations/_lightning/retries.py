@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from collsafe._batches.pieces import Piece, fractions_of, joined
+from collsafe._batches.fields import ROOT_NAME, fields_of, map_fields
+from collsafe._batches.pieces import Piece, first_length, fractions_of, joined
+from collsafe._batches.weighting import BY_ROWS
 from collsafe._frameworks import registry
 from collsafe._protocol.causes import lineage, message_of
 from collsafe._protocol.text import first_line, printable
 from collsafe._recovery.exchange import add_up, team_of
 from collsafe._recovery.retrying.runner import Runner
-from collsafe._recovery.retrying.runs import Cutting, Run
+from collsafe._recovery.retrying.runs import WHOLE, Cutting, Run, UnsoundPieces, Variant
+from collsafe._recovery.retrying.tries import explain_refused_evaluation
+from collsafe._runtime.team import Team
 from collsafe._settings import log
 from collsafe.integrations._lightning.metrics import HeldLogs, MetricsSnapshot
 from collsafe.integrations._shared.cutter import Cutter, times_share
+from collsafe.integrations._shared.evaluation import PieceEvaluator
 from collsafe.integrations._shared.health import Health
+from collsafe.integrations._shared.merging import SUM, Numbers, rule_of
 from collsafe.integrations._shared.options import Options
 from collsafe.integrations._shared.wrapping import Wrapping, wrapped
 
 _ADVICE = "Use a batch size of {rows}, and multiply accumulate_grad_batches by {count}"
+_OTHER_VARIANTS = (Variant.FINER, Variant.PAIRED)
 
 
 class _KeptBatch(NamedTuple):
@@ -59,6 +68,9 @@ class Retries:
         self._metrics_before_batch: MetricsSnapshot | None = None
         self._share = 1.0
         """The share of the piece that is running."""
+        self._logged_in_checks: dict[Cutting, Numbers] = {}
+        """What the present batch has logged in the runs of its checks."""
+        self._evaluator = PieceEvaluator(self._cutter, options.exact)
         self._evaluates_together = True
 
     # Training
@@ -77,12 +89,18 @@ class Retries:
         self._window.append(_KeptBatch(run_arguments[1], step_arguments.copy()))
         step_arguments["batch"] = self._cutter.whole(step_arguments["batch"])
         self._has_run_batch = False
+        self._logged_in_checks = {}
         self._metrics_before_batch = MetricsSnapshot(self._trainer)
 
     def end_window(self) -> None:
         self.tries.log_advice(_ADVICE)
         self.tries = self._cutter.tries()
         self._window = []
+
+    def resume_window(self, batches: list[tuple[int, dict[str, Any]]]) -> None:
+        """After ``end_window``: the window goes on, with these batches as its earlier ones."""
+        if self._options.retry:
+            self._window = [_KeptBatch(*batch) for batch in batches]
 
     def trying(self, run_arguments: tuple[Any, ...]) -> AbstractContextManager[None]:
         """A context around one try at the present batch."""
@@ -146,6 +164,7 @@ class Retries:
         counts = number == len(self._window) - 1 and not runner.is_check
         is_replay = not (counts or runner.is_check)
         pieces = self._cutter.pieces(runner, kept.arguments["batch"], number)
+        rows = [_rows_of(piece) for piece in pieces if not piece.is_repeat]
         logs = HeldLogs(self._trainer)
         outputs = []
         shares = []
@@ -166,12 +185,37 @@ class Retries:
             if not piece.is_repeat:
                 outputs.append(result.asdict())
                 shares.append(piece.share)
+        losses = [output.pop("loss") for output in outputs]
+        cutting = runner.cutting_of(number)
+        means = {BY_ROWS: rows}
+        if cutting.weighting != SUM:
+            means = {cutting.weighting: shares} | means
+        numbers = Numbers(means | {SUM: shares})
+        logs.add_to(numbers)
+        _add_outputs(outputs, numbers)
+        if runner.is_check and number == len(self._window) - 1:
+            self._logged_in_checks[cutting] = numbers
         runner.end_batch()
-        logs.flush()
 
-        result.loss = joined([output.pop("loss") for output in outputs], shares)
-        result.extra = joined(outputs, fractions_of(shares))
+        merged = self._merged(numbers, cutting) if counts else {}
+        if counts:
+            logs.flush(merged)
+        result.loss = joined(losses, shares)
+        result.extra = _whole_output(outputs, shares, merged)
         return result
+
+    def _merged(self, numbers: Numbers, cutting: Cutting) -> dict[Hashable, Any]:
+        """The whole batch's numbers, by the rules under which the cuts of its check have agreed."""
+        checked = self._logged_in_checks.get(cutting)
+        others = [WHOLE, *(replace(cutting, variant=variant) for variant in _OTHER_VARIANTS)]
+        other = next(filter(None, map(self._logged_in_checks.get, others)), None)
+        merged = {}
+        for name in numbers.values:
+            rule = None
+            if checked is not None and other is not None and name in checked.values:
+                rule = rule_of(name, checked, other)
+            merged[name] = numbers.merged(name, rule or numbers.rules_for(name)[0])
+        return merged
 
     def _run_closure(self, closure: Any, piece: Piece) -> Any:
         # A check wants only the loss, but Lightning's closure enables gradients.
@@ -224,10 +268,15 @@ class Retries:
             if runner.run.cutting.count == 1:
                 return plain(self._cutter.whole(batch), *args)
             metrics.restore()
-            return self._evaluate_in_pieces(lambda piece: plain(piece, *args), batch, runner)
+            team = team_of(self._target()) if self._evaluates_together else None
+            return self._evaluate_in_pieces(lambda piece: plain(piece, *args), batch, runner, team)
 
         if not self._evaluates_together:
-            return self._retry_alone(run_try)
+            try:
+                return self._retry_alone(run_try)
+            except UnsoundPieces as error:
+                reason = explain_refused_evaluation(str(error))
+                raise RuntimeError(f"An evaluation has failed, and {reason}.") from error
         tries = self._cutter.tries(trains=False)
         for block in tries.blocks(self._target(), self._options.for_evaluation()):
             output = None  # Free the output of a failed try, which this rank may have finished.
@@ -235,18 +284,26 @@ class Retries:
                 output = run_try(tries.runner)
         return output
 
-    def _evaluate_in_pieces(self, step: Callable[[Any], Any], batch: Any, runner: Runner) -> Any:
-        logs = HeldLogs(self._trainer)
-        outputs = []
-        shares = []
-        for piece in self._cutter.pieces(runner, batch, keeps_empty=True):
-            with logs.holding(piece, counts=not piece.is_repeat):
-                output = step(piece.batch)
-            if not piece.is_repeat:
-                outputs.append(output)
-                shares.append(piece.share)
-        logs.flush()
-        return joined(outputs, fractions_of(shares))
+    def _evaluate_in_pieces(
+        self, step: Callable[[Any], Any], batch: Any, runner: Runner, team: Team | None
+    ) -> Any:
+        real_logs = HeldLogs(self._trainer)
+        real_outputs: list[Any] = []
+
+        def run_pieces(pieces: list[Piece], numbers: Numbers, counts: bool) -> None:
+            logs = real_logs if counts else HeldLogs(self._trainer)
+            outputs = real_outputs if counts else []
+            for piece in pieces:
+                with logs.holding(piece, counts and not piece.is_repeat):
+                    output = step(piece.batch)
+                if not piece.is_repeat:
+                    outputs.append(output)
+            logs.add_to(numbers)
+            _add_outputs(outputs, numbers)
+
+        merged = self._evaluator.evaluate(run_pieces, batch, runner.run.cutting, team)
+        real_logs.flush(merged)
+        return _whole_output(real_outputs, [1.0] * len(real_outputs), merged)
 
     def _retry_alone(self, run_try: Callable[[Runner], Any]) -> Any:
         """Retry on this rank only, with no block."""
@@ -266,3 +323,31 @@ class Retries:
                 )
             gc.collect()
         return run_try(Runner(last_run))
+
+
+def _rows_of(piece: Piece) -> float:
+    with contextlib.suppress(ValueError):  # A batch that only ``cut=`` can read has no rows.
+        return first_length(piece.batch)
+    return piece.share
+
+
+def _add_outputs(outputs: list[Any], numbers: Numbers) -> None:
+    """Add the single floats that the pieces have returned. Rows and counts need no rule."""
+    for index, output in enumerate(outputs):
+        for name, field in fields_of(output).items():
+            is_single_tensor = isinstance(field, torch.Tensor) and field.ndim == 0
+            if is_single_tensor and field.is_floating_point():
+                numbers.add(_name_of_output(name), index, field.detach())
+            elif isinstance(field, float):
+                numbers.add(_name_of_output(name), index, field)
+
+
+def _name_of_output(field_name: str) -> str:
+    return f"the returned value{field_name.removeprefix(ROOT_NAME)}"
+
+
+def _whole_output(outputs: list[Any], shares: list[float], merged: dict[Hashable, Any]) -> Any:
+    output = joined(outputs, fractions_of(shares))
+    if not merged:
+        return output
+    return map_fields(output, lambda name, field: merged.get(_name_of_output(name), field))

@@ -7,25 +7,33 @@ inside it, and can be skipped or retried.
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from collsafe._recovery.block import StepBlock
+from collsafe._recovery.options import StepOptions
 from collsafe._recovery.saving import RescueInfo
 from collsafe._recovery.staging import Plan
+from collsafe._recovery.step import Step
 from collsafe._runtime import journal
 from collsafe._step.tracked_step import SharedStart
-from collsafe.integrations._lightning import rescue
+from collsafe.integrations._lightning import epoch_sums, rescue
+from collsafe.integrations._lightning.metrics import MetricsSnapshot
 from collsafe.integrations._lightning.retries import Retries
-from collsafe.integrations._shared.health import Health
+from collsafe.integrations._lightning.shorter_window import Window
+from collsafe.integrations._shared.health import Counts, Health
 from collsafe.integrations._shared.options import Options
+from collsafe.integrations._shared.replay import log_lost_window, options_for_replay
 from collsafe.integrations._shared.run import Run, Stopped
 from collsafe.integrations._shared.streaks import Update
 from collsafe.integrations._shared.wrapping import Wrapping, attach, require, wrap, wrapped
 
 _COUNTS_KEY = "collsafe"
+_STOP_KEY = "collsafe_stop"
 
 
 def guard_lightning(trainer: Any, options: Options) -> None:
@@ -52,18 +60,17 @@ class _LightningGuard:
     def __init__(self, trainer: Any, options: Options) -> None:
         self._trainer = trainer
         self.options = options
-        self._loaded_counts = (0, 0)
-        """The skips and retries of the run that the next stage resumes."""
+        self._loaded: dict[str, Any] = {}
+        """The loop's entry in the checkpoint that the next stage resumes."""
 
     def load_counts(self, plain: Callable[..., None], state_dict: dict[str, Any]) -> None:
-        skips, retries = state_dict.get(_COUNTS_KEY, (0, 0))
-        self._loaded_counts = (skips, retries)
+        self._loaded = state_dict
         plain(state_dict)
 
     def run_stage(self) -> Any:
-        counts = self._loaded_counts
-        self._loaded_counts = (0, 0)
-        return _Stage(self._trainer, self.options, *counts).run()
+        loaded = self._loaded
+        self._loaded = {}
+        return _Stage(self._trainer, self.options, loaded).run()
 
 
 class _DropSigns(NamedTuple):
@@ -76,7 +83,7 @@ class _DropSigns(NamedTuple):
 class _Stage:
     """The wrappers for one stage. Each takes the method that it replaces as ``plain``."""
 
-    def __init__(self, trainer: Any, options: Options, skips: int, retries: int) -> None:
+    def __init__(self, trainer: Any, options: Options, loaded: dict[str, Any]) -> None:
         self._trainer = trainer
         self._options = options
         self._health = Health(options)
@@ -86,12 +93,23 @@ class _Stage:
         rescuer = options.rescuer(self._rescue) if self._is_fit else None
         block = options.run_block(self._target(), str(trainer.state.fn.value), rescuer=rescuer)
         self._run = Run(block, options, rescuer, trains=self._is_fit)
-        self._checkpoints = rescue.Checkpoints(trainer, self._run, self._target)
+        self._checkpoints = rescue.Checkpoints(
+            trainer, self._run, self._target, self._state_at_stop
+        )
 
-        self._skip_count = skips
-        self._retry_count = retries
+        at_stop = loaded.get(_STOP_KEY) if self._is_fit else None
+        self._resumed: epoch_sums.Resumed | None = None
+        if at_stop is not None:
+            self._health.resume(Counts(**at_stop["health"]))
+            self._resumed = epoch_sums.Resumed(trainer, at_stop["sums"])
+        skips, retries = loaded.get(_COUNTS_KEY, (0, 0))
+        self._skip_count: int = skips
+        self._retry_count: int = retries
         self._is_skipped = False
-        """Whether the latest batch was skipped."""
+        """Whether the latest batch was skipped, and no replay has run in its place."""
+        self._window: Window | None = None
+        self._batches_since_update = 0
+        """How many batches a skip would cost. With manual optimization, the module accumulates."""
         self._skips_rest_of_window = False
         self._is_quiet = False
         """Whether ``Health.has_news`` was false on all ranks at the end of the latest block."""
@@ -130,6 +148,8 @@ class _Stage:
         if self._is_fit and (options.rescue or options.stop_on):
             rescue.check_folder(trainer)
             wrappings += self._checkpoints.wrappings()
+        if self._resumed is not None:
+            wrappings += self._resumed.wrappings()
 
         try:
             with options.listening(trainer._collsafe), self._run.running(), wrapped(wrappings):
@@ -143,7 +163,7 @@ class _Stage:
         finally:
             journal.end_step(counts=False)
             # These hold batches and buffers, which an error's traceback would keep alive.
-            del self._retries, self._run, self._checkpoints, self._window_start
+            del self._retries, self._run, self._checkpoints, self._window_start, self._window
 
     def _save_checkpoint(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._options.compare_replicas(self._target())
@@ -157,6 +177,11 @@ class _Stage:
         if not (self._skip_count or self._retry_count):
             return plain()
         return plain() | {_COUNTS_KEY: [self._skip_count, self._retry_count]}
+
+    def _state_at_stop(self) -> dict[str, Any]:
+        """More for the loop's entry in a stop's checkpoint. Every rank must call it."""
+        health = dataclasses.asdict(self._health.counts(self._target()))
+        return {_STOP_KEY: {"health": health, "sums": epoch_sums.gather(self._trainer)}}
 
     def _log_step(self, plain: Callable[..., Any]) -> None:
         plain()
@@ -185,7 +210,9 @@ class _Stage:
         if ends_window and self._health.is_on:
             signs_before = self._drop_signs()
 
-        journal.begin_step(trainer.global_step)
+        step_before = trainer.global_step
+        self._batches_since_update += 1
+        journal.begin_step(step_before)
         try:
             output = self._run_or_skip(plain, *args, **kwargs)
         except BaseException:
@@ -193,6 +220,10 @@ class _Stage:
             raise
         if ends_window or self._is_skipped:
             self._forget_window()
+        if ends_window and self._is_skipped:
+            log_lost_window(self._batches_since_update, self._target())
+        if (ends_window and self._is_skipped) or trainer.global_step != step_before:
+            self._batches_since_update = 0
 
         if signs_before is not None:
             update = self._update_since(signs_before)
@@ -204,38 +235,96 @@ class _Stage:
         return output
 
     def _forget_window(self) -> None:
+        self._window = None
         self._window_start.clear()
+        self._end_tries()
+
+    def _end_tries(self) -> None:
         self._retry_count += self._retries.tries.retries
         self._retries.end_window()
 
     def _run_or_skip(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Returns the batch's output. That of a skipped batch is empty."""
-        self._is_skipped = False
-        if not self._skips_rest_of_window:
-            self._retries.begin_batch(args)
-            options = self._options.for_step(
-                before_update=self._health.before_update,
-                shared_start=self._window_start,
-                has_news=self._health.has_news,
-            )
-            for block in self._retries.tries.blocks(self._target(), options):
-                with block as step, self._retries.trying(args):
-                    output = plain(*args, **kwargs)
-                    if self._ends_window():
-                        # Checks are still queued if a scaler has dropped the update.
-                        self._health.read_checks()
-                self._is_quiet = block.is_quiet
-                if step.error is not None:
-                    self._uncount_step()
-            # Return only after the block. From inside it, a rank that got to the end would return
-            # its output even though the step is skipped.
+        self._is_skipped = self._skips_rest_of_window
+        if not self._is_skipped:
+            window = self._window
+            if window is None or window.is_over_before(args):
+                window = Window(self._trainer, self._options, args)
+            self._window = window
+            kept = window.keep(args)
+            metrics = MetricsSnapshot(self._trainer) if self._options.skip else None
+            step, output = self._run_batch(plain, *args, **kwargs)
             if not step.skipped:
+                window.add(kept, args, retried=bool(self._retries.tries.retries))
                 return output
-            self._skip_count += 1
 
-        self._is_skipped = True
-        self._skips_rest_of_window = self._trainer.fit_loop._should_accumulate()
+            assert metrics is not None
+            metrics.restore_logs()
+            self._skip_count += 1
+            self._is_skipped = not self._go_on_without_batch(step, plain, args, metrics)
+        self._skips_rest_of_window = self._is_skipped and not self._ends_window()
         return {}
+
+    def _step_options(self) -> StepOptions:
+        return self._options.for_step(
+            before_update=self._health.before_update,
+            shared_start=self._window_start,
+            has_news=self._health.has_news,
+        )
+
+    def _run_batch(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Step, Any]:
+        """Returns the last try's step, and the batch's output if that has passed."""
+        self._retries.begin_batch(args)
+        for block in self._retries.tries.blocks(self._target(), self._step_options()):
+            output = None
+            with block as step, self._retries.trying(args):
+                output = plain(*args, **kwargs)
+                self._read_last_checks()
+            self._note_end_of(block, step)
+        return step, None if step.skipped else output
+
+    def _read_last_checks(self) -> None:
+        """Checks are still queued at a window's end if a scaler has dropped the update."""
+        if self._ends_window():
+            self._health.read_checks()
+
+    def _note_end_of(self, block: StepBlock, step: Step) -> None:
+        self._is_quiet = block.is_quiet
+        if step.error is not None:
+            self._uncount_step()
+
+    def _go_on_without_batch(
+        self,
+        failed: Step,
+        run: Callable[..., Any],
+        run_arguments: tuple[Any, ...],
+        metrics: MetricsSnapshot,
+    ) -> bool:
+        """Replay the window's earlier batches. Returns False if the window is lost."""
+        window = self._window
+        assert window is not None
+        if not (
+            window.accumulates and window.replay.can_follow(failed, self._health, self._target())
+        ):
+            return False
+        if self._ends_window() and not window.replay.batches:
+            return False
+
+        self._batches_since_update -= 1
+        window.leave_out_batch()
+        self._health.restart_window()
+        self._end_tries()
+        self._retries.resume_window(window.batches_so_far())
+        if not window.replay.batches:
+            return True
+
+        block = StepBlock(self._target(), options_for_replay(self._step_options()))
+        with block as step:
+            window.run_again(run, run_arguments[0], self._health, metrics)
+            self._read_last_checks()
+        self._note_end_of(block, step)
+        self._skip_count += step.skipped
+        return not step.skipped
 
     def _backward(self, plain: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
         plugin = self._trainer.precision_plugin

@@ -21,8 +21,8 @@ class Cutter:
         """``default_cut`` applies if the user has given no ``cut``. None cuts by rows."""
         self._options = options
         self._cut = options.cut or default_cut
-        is_causal = bool(options.retry) and _is_causal(model)
-        self.likely_weighting = BY_NEXT_LABELS if is_causal else BY_LABELS
+        self.is_causal = bool(options.retry) and _is_causal(model)
+        self.likely_weighting = BY_NEXT_LABELS if self.is_causal else BY_LABELS
         """The weighting that a check tries first, and the one that is used if there is no check."""
 
     def tries(self, trains: bool = True) -> Tries:

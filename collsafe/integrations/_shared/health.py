@@ -83,6 +83,8 @@ class Health:
         self._losses = LossCounts()
 
         # The present micro-batch
+        self.is_in_forward = False
+        """Whether it has yet to give a loss."""
         self._model = nn.Module()
         self._micro_batch = MicroBatch()
         self._gradients = Extremes()
@@ -122,6 +124,7 @@ class Health:
     def forward(self, model: nn.Module, inputs: object, losses: int = 1) -> Iterator[None]:
         """Put this around a micro-batch. ``losses`` is how many losses it is expected to give."""
         note_shapes(inputs)
+        self.is_in_forward = True
         if not self.is_on:
             yield
             return
@@ -140,6 +143,7 @@ class Health:
 
     def check_loss(self, loss: object, in_float16: bool = False, trains: bool = True) -> None:
         """``trains`` says whether an update is at stake. If none is, a bad loss only warns."""
+        self.is_in_forward = False
         if not (self.is_on and is_checked() and isinstance(loss, torch.Tensor)):
             return
         values = finite.floats_of(loss)

@@ -123,8 +123,8 @@ class Options:
         return self._common._replace(
             name=name or self._common.name,
             policy=policy,
-            # A framework fixes its accumulation windows by batch number. So a window cannot wait
-            # for another batch in place of the failed one, and any failure costs all of it.
+            # Any failure undoes the whole window, so that the ranks need not wait for each other
+            # before backward. ``replay.py`` then runs the earlier micro-batches again.
             drops_window=True,
             before_update=before_update,
             shared_start=shared_start,

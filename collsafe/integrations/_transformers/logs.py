@@ -38,6 +38,8 @@ class RunLog:
         """None until the first window begins. After a resume it need not be 0."""
         self.last_logged_step = 0
         self.skipped_steps: list[int] = []
+        self.left_out_batches = 0
+        """How many micro-batches were skipped in steps that went on without them."""
         self.nonfinite_shares: dict[int, float] = {}
         """By step: the share of its losses that were NaN or Inf, and were logged as 0."""
         self.retries = 0
@@ -45,6 +47,10 @@ class RunLog:
         """The losses of the stopped run that this run resumes."""
         self._unlogged_sum = 0.0
         """This rank's unlogged sum from ``earlier``, until it has been added to Trainer's sum."""
+
+    @property
+    def skips(self) -> int:
+        return len(self.skipped_steps) + self.left_out_batches
 
     # The means
 
@@ -79,12 +85,13 @@ class RunLog:
     def write(self, checkpoint: Path, step: int, losses: Losses | None = None) -> None:
         """Write the counts into the checkpoint. A run with nothing to tell leaves no file."""
         skipped_steps = [skipped for skipped in self.skipped_steps if skipped < step]
-        if not (skipped_steps or self.retries or losses):
+        if not (skipped_steps or self.left_out_batches or self.retries or losses):
             (checkpoint / _FILE).unlink(missing_ok=True)  # An earlier run may have left one.
             return
         content = {
             "step": step,
             "skipped_steps": skipped_steps,
+            "left_out_batches": self.left_out_batches,
             "retries": self.retries,
             "losses": None if losses is None else dataclasses.asdict(losses),
         }
@@ -114,6 +121,7 @@ class RunLog:
         if content["step"] != step:
             return  # The program has loaded only the weights, and counts its steps afresh.
         self.skipped_steps = [int(skipped) for skipped in content["skipped_steps"]]
+        self.left_out_batches = int(content.get("left_out_batches", 0))
         self.retries = int(content["retries"])
         losses = content["losses"]
         if losses is not None:

@@ -14,11 +14,14 @@ from transformers.trainer_pt_utils import nested_concat
 
 from collsafe._batches.pieces import Piece
 from collsafe._batches.weighting import size_of
+from collsafe._recovery.exchange import team_of
 from collsafe._recovery.retrying.runner import Runner
 from collsafe._recovery.retrying.runs import UnsoundPieces
 from collsafe._recovery.retrying.tries import Tries
 from collsafe.integrations._shared.cutter import Cutter, times_share
+from collsafe.integrations._shared.evaluation import PieceEvaluator
 from collsafe.integrations._shared.health import Health
+from collsafe.integrations._shared.merging import Numbers
 from collsafe.integrations._shared.options import Options
 from collsafe.integrations._shared.wrapping import wrapped
 from collsafe.integrations._transformers import trl
@@ -31,6 +34,8 @@ _NOT_WEIGHED = (
     "training_step does not pass its loss to self.accelerator.backward, "
     "where a piece would be weighted"
 )
+
+_LOSS = "the loss"
 
 TrainingStep = Callable[[Any, Any], Any]
 """Trainer's ``training_step``.
@@ -50,6 +55,7 @@ class Retries:
         self._options = options
         self._cut_in_pairs = trl.cut_for(trainer, options) if options.retry else None
         self._cutter = Cutter(options, trainer.model, self._cut_in_pairs)
+        self._evaluator = PieceEvaluator(self._cutter, options.exact)
         self._share = 1.0
         """The share of the piece that is running."""
         self._has_weighed = False
@@ -88,7 +94,7 @@ class Retries:
                 continue
             pieces = self._cutter.pieces(runner, inputs, number)
             may_update = number == last_number and not runner.is_check
-            with self._metrics_as_of_one_batch(runner, inputs, pieces):
+            with self._metrics_as_of_one_batch(inputs, pieces, counts=not runner.is_check):
                 for piece in pieces:
                     loss_count = 1 if piece is pieces[0] else 0  # All pieces count as one loss.
                     with (
@@ -101,6 +107,8 @@ class Retries:
                     if piece.share:  # Otherwise its loss may be NaN.
                         losses.append(loss * piece.share)
             runner.end_batch()
+            if len(pieces) > 1 and not runner.is_check:
+                self._evaluator.known_rules[_LOSS] = runner.cutting_of(number).weighting
         runner.end_check()
         return functools.reduce(operator.add, losses)
 
@@ -135,36 +143,43 @@ class Retries:
         self, prediction_step: PredictionStep, inputs: Any, runner: Runner
     ) -> Any:
         trainer = self._trainer
-        # A piece with no supervised token adds nothing to the loss, but its predictions count.
-        pieces = self._cutter.pieces(runner, inputs, keeps_empty=True)
         items_in_batch = trainer._get_num_items_in_batch([inputs], trainer.args.device)
-        weighed_losses = []
-        predictions = []
-        with self._metrics_as_of_one_batch(runner, inputs, pieces):
-            for piece in pieces:
-                items = _items_for(piece, items_in_batch)
-                with wrapped([(trainer, "_get_num_items_in_batch", lambda *_, n=items: n)]):
-                    loss, *logits_and_labels = prediction_step(piece.batch)
-                if piece.share and loss is not None:
-                    weighed_losses.append(loss * piece.share)
-                if not piece.is_repeat:
-                    predictions.append(logits_and_labels)
+        if items_in_batch is not None and self._cutter.is_causal:
+            # Trainer itself relies on such a loss being a sum over tokens, divided by that count.
+            self._evaluator.known_rules.setdefault(_LOSS, runner.run.cutting.weighting)
+        predictions: list[Any] = []
 
-        if weighed_losses:
-            loss = sum(weighed_losses)
+        def run_pieces(pieces: list[Piece], numbers: Numbers, counts: bool) -> None:
+            with self._metrics_as_of_one_batch(inputs, pieces, counts):
+                for index, piece in enumerate(pieces):
+                    items = _items_for(piece, items_in_batch)
+                    with wrapped([(trainer, "_get_num_items_in_batch", lambda *_, n=items: n)]):
+                        loss, *logits_and_labels = prediction_step(piece.batch)
+                    if loss is not None and not piece.is_repeat:
+                        numbers.add(_LOSS, index, loss)
+                    if counts and not piece.is_repeat:
+                        predictions.append(logits_and_labels)
+
+        team = team_of(trainer.accelerator)
+        loss = self._evaluator.evaluate(run_pieces, inputs, runner.run.cutting, team).get(_LOSS)
         if self._cut_in_pairs is not None and self._options.cut is None:
             predictions = trl.unpaired(predictions)
         return loss, *map(_concatenated, zip(*predictions, strict=True))
 
     @contextlib.contextmanager
     def _metrics_as_of_one_batch(
-        self, runner: Runner, inputs: Any, pieces: list[Piece]
+        self, inputs: Any, pieces: list[Piece], counts: bool
     ) -> Iterator[None]:
-        """TRL notes its metrics for each piece. Afterwards they are merged into one entry."""
-        if len(pieces) == 1 or runner.is_check:  # A check's metrics are dropped with its run.
-            yield
-            return
+        """TRL notes its metrics for each piece. Afterwards they are merged into one entry.
+
+        Unless the run ``counts``, they are dropped.
+        """
         metrics = trl.MetricsSnapshot(self._trainer)
+        if len(pieces) == 1 or not counts:
+            yield
+            if not counts:
+                metrics.restore()
+            return
         # Measure the pieces now, since the step may empty them.
         weighting = self._cutter.likely_weighting
         sizes = [size_of(piece.batch, weighting) if piece.share else 0.0 for piece in pieces]

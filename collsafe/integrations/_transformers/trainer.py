@@ -10,8 +10,9 @@ For each accumulation window, Trainer calls these, and the guard wraps them:
 3. ``accelerator.clip_grad_norm_``, and then ``step`` of the optimizer and of the scheduler.
 4. ``_maybe_log_save_evaluate``.
 
-Trainer's loop has no way to leave a window. So after a skip it goes through the rest of these
-calls, and the wrappers make them do nothing.
+After a failure in forward the window goes on without that micro-batch, if it can be replayed. Any
+other skip costs the window. Trainer's loop has no way to leave one, so it goes through the rest of
+these calls, and the wrappers make them do nothing.
 """
 
 from __future__ import annotations
@@ -26,14 +27,22 @@ from typing import Any
 import torch
 import transformers
 
+from collsafe._recovery.block import StepBlock
 from collsafe._recovery.retrying.runner import Runner
 from collsafe._recovery.retrying.tries import Tries
 from collsafe._recovery.saving import RescueInfo
 from collsafe._recovery.staging import Plan
+from collsafe._recovery.step import Step
 from collsafe._runtime import journal
 from collsafe._step.tracked_step import SharedStart
 from collsafe.integrations._shared.health import Health
 from collsafe.integrations._shared.options import Options
+from collsafe.integrations._shared.replay import (
+    KeptBatch,
+    Replay,
+    log_lost_window,
+    options_for_replay,
+)
 from collsafe.integrations._shared.run import Run
 from collsafe.integrations._shared.streaks import Update
 from collsafe.integrations._shared.wrapping import (
@@ -44,6 +53,7 @@ from collsafe.integrations._shared.wrapping import (
     wrap,
     wrapped,
 )
+from collsafe.integrations._transformers import shorter_window
 from collsafe.integrations._transformers.logs import RunLog
 from collsafe.integrations._transformers.rescue import Checkpoints
 from collsafe.integrations._transformers.retries import ADVICE, Retries, TrainingStep
@@ -80,8 +90,16 @@ class _Window:
     """None if ``training_step`` is called outside ``train``, where there is no retry."""
     micro_batches: list[Any] = field(default_factory=list)
     """The window's micro-batches so far. They are kept only for a retry, which runs them again."""
+    replay: Replay | None = None
+    """None if a skip always costs the window."""
+    size: int = 1
+    """How many micro-batches it has, without those that were left out."""
+    batches_to_come: list[Any] = field(default_factory=list)
+    """They are listed only for a replay, which counts their tokens."""
+    recounted_items: Any = None
+    """The count of supervised tokens, once a micro-batch has been left out."""
     metrics: MetricsSnapshot | None = None
-    """TRL's metrics at the window's start. They too are kept only for a retry."""
+    """TRL's metrics at the window's start. They are kept only for a retry or a replay."""
     position: GenerationPosition | None = None
     """Where the window began. None unless the trainer generates its own data."""
     loss: torch.Tensor | float = 0.0
@@ -206,7 +224,7 @@ class _TrainerGuard:
         if is_about_training_steps:
             self._log.last_logged_step = step
             logs.update(self._health.take_share())
-            logs.update(self.options.counts_to_log(len(self._log.skipped_steps), self._log.retries))
+            logs.update(self.options.counts_to_log(self._log.skips, self._log.retries))
             if self._window.is_skipped:
                 logs.pop("grad_norm", None)
         return plain(logs, *args, **kwargs)
@@ -227,11 +245,19 @@ class _TrainerGuard:
 
         # A loader that runs out early leaves a window open, and the end of the epoch closes it.
         self._window = _Window(self._retries.tries(), is_open=self._window.is_open)
-        if self.options.retry:
-            self._window.metrics = MetricsSnapshot(trainer)
+        window = self._window
         if GenerationPosition.is_kept_by(trainer):
-            self._window.position = GenerationPosition(trainer)
-        return plain(*args, **kwargs)
+            window.position = GenerationPosition(trainer)
+        batches, items_in_window = plain(*args, **kwargs)
+        window.size = len(batches)
+        if self.options.skip and window.size > 1:
+            # Generated data belong to one run of a micro-batch, and LOMO updates in each backward.
+            is_possible = window.position is None and not trainer.accelerator.has_lomo_optimizer
+            window.replay = Replay(self.options, is_possible)
+            window.batches_to_come = list(batches)
+        if self.options.retry or window.replay is not None:
+            window.metrics = MetricsSnapshot(trainer)
+        return batches, items_in_window
 
     def _log_save_evaluate(
         self, plain: Callable[..., Any], tr_loss: Any, *args: Any, **kwargs: Any
@@ -255,6 +281,8 @@ class _TrainerGuard:
         window = self._window
         window.is_open = False
         window.micro_batches = []
+        window.batches_to_come = []
+        window.replay = None
         self._mark_checkpoint_place()
 
         if window.is_skipped:
@@ -293,6 +321,10 @@ class _TrainerGuard:
             return plain(model, batch, items_in_window, *args[1:], **kwargs)
 
         items_in_window = args[0] if args else None
+        if window.recounted_items is not None:
+            items_in_window = window.recounted_items
+        kept = None if window.replay is None else window.replay.keep(inputs)
+        del window.batches_to_come[:1]
         tries = window.tries or self._retries.tries()
         may_retry = window.tries is not None
         if may_retry and self.options.retry:
@@ -317,13 +349,27 @@ class _TrainerGuard:
                     self._health.end_window()
         window.is_quiet = block.is_quiet
 
-        if step.skipped:
+        if not step.skipped:
+            if window.replay is not None:
+                window.replay.add(kept, was_retried=bool(tries.retries))
+            loss = self._as_logged(loss)
+            window.loss = window.loss + loss
+            return loss
+
+        losses = None
+        if self._leave_out(step, kept, items_in_window):
+            losses = self._replay(training_step)
+        if losses is None:
             self._skip_rest_of_window()
-            # Take back the earlier losses, so that the window adds nothing to the logged loss.
-            return torch.zeros((), device=trainer.args.device) - window.loss
+        # The failure has undone the earlier micro-batches, so take their losses back too.
+        earlier_loss = window.loss
+        zero = torch.zeros((), device=trainer.args.device)
+        window.loss = sum(map(self._as_logged, losses or ()), zero)
+        return window.loss - earlier_loss
+
+    def _as_logged(self, loss: Any) -> Any:
         if self._filters_losses:
-            loss = loss.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
-        window.loss = window.loss + loss
+            return loss.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
         return loss
 
     def _run_window_again(
@@ -348,6 +394,62 @@ class _TrainerGuard:
         with self._health.backward(trainer.model, has_torch_scaler or has_deepspeed_scaler, engine):
             return plain(self._retries.weighed(loss), *args, **kwargs)
 
+    # A window that goes on without a micro-batch
+
+    def _leave_out(self, step: Step, failed: KeptBatch | None, items_in_window: Any) -> bool:
+        """Take the failed micro-batch out of the window. Returns False if that cannot be exact."""
+        trainer = self._trainer
+        window = self._window
+        replay = window.replay
+        if replay is None or window.size == 1:
+            return False
+        if failed is None or not failed.is_readable:
+            replay.give_up()
+        if not replay.can_follow(step, self._health, trainer.accelerator):
+            return False
+        assert failed is not None
+
+        passed = [kept.fresh() for kept in replay.batches]
+        if items_in_window is not None:
+            others = passed + window.batches_to_come
+            is_known = shorter_window.is_trainers_count(
+                items_in_window, trainer, [*others, failed.fresh()]
+            )
+            if not replay.holds_on_all(is_known, trainer.accelerator):
+                return False
+            window.recounted_items = shorter_window.count_items(trainer, others)
+        window.size -= 1
+        trainer.current_gradient_accumulation_steps = window.size
+
+        assert window.tries is not None
+        self._log.retries += window.tries.retries
+        self._log.left_out_batches += 1
+        window.tries = self._retries.tries()
+        window.micro_batches = passed if self.options.retry else []
+        return True
+
+    def _replay(self, training_step: TrainingStep) -> list[Any] | None:
+        """Run the micro-batches that had passed again. Returns their losses, or None on a skip."""
+        trainer = self._trainer
+        window = self._window
+        health = self._health
+        assert window.replay is not None and window.metrics is not None
+        window.metrics.restore()
+        health.restart_window()
+        if not window.replay.batches:
+            return []
+
+        options = self.options.for_step(shared_start=self._window_start, has_news=health.has_news)
+        block = StepBlock(trainer.accelerator, options_for_replay(options))
+        with block as step:
+            losses = shorter_window.replay(
+                trainer, training_step, health, window.replay.batches, window.recounted_items
+            )
+            if trainer.accelerator.sync_gradients:
+                health.end_window()
+        window.is_quiet = block.is_quiet
+        return None if step.skipped else losses
+
     # The rest of a skipped window
 
     def _skip_rest_of_window(self) -> None:
@@ -355,6 +457,7 @@ class _TrainerGuard:
         window = self._window
         window.is_skipped = True
         self._log.skipped_steps.append(trainer.state.global_step)
+        log_lost_window(window.size, trainer.accelerator)
         if window.position is not None:
             window.position.pass_window(trainer.current_gradient_accumulation_steps)
 
