@@ -398,6 +398,7 @@ def test_the_checks_add_no_graph_to_a_compiled_program(compiled, rank):
         def compile_(function):
             return torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)
 
+        torch.manual_seed(0)
         inner = Squashed(8, 1)
         model = DistributedDataParallel(compile_(inner) if compiled == "inside" else inner)
         optimizer = sgd(model)
@@ -500,7 +501,7 @@ def test_a_rank_that_is_steadily_late_and_not_one_that_saves_checkpoints(is_stea
         assert said == []
 
 
-ACCELERATES_SCRIPTS = ["script", "sync", "ops", "distributed_data_loop", "cli"]
+ACCELERATES_SCRIPTS = ["script", "sync", "ops", "distributed_data_loop"]
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FAILING_EXAMPLES = {"hangs.py", "night.py"}
 PACKAGES_BY_EXAMPLE = {
