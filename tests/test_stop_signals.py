@@ -9,7 +9,9 @@ import collsafe
 
 def test_a_signal_that_slurm_would_kill_torchrun_with_is_refused(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
-    collsafe.together([], stop_on=signal.SIGUSR1)  # Without Slurm it may reach only the ranks.
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    with pytest.raises(ValueError, match="--signals-to-handle"):
+        collsafe.together([], stop_on=signal.SIGUSR1)
 
     monkeypatch.setenv("SLURM_STEP_ID", "0")
     collsafe.together([], stop_on=(signal.SIGTERM, signal.SIGURG))

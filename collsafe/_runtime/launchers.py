@@ -68,6 +68,7 @@ _LAUNCHERS = (TORCHRUN, OPEN_MPI, PMI, SLURM)
 
 _CAUGHT_BY_TORCHRUN = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 """The signals that torchrun catches, in versions of torch that have no variable for them."""
+_WARNING_SIGNALS = ("SIGUSR1", "SIGUSR2")
 _IGNORED_BY_DEFAULT = ["SIGCHLD", "SIGCONT", "SIGURG", "SIGWINCH"]
 
 # These give a port that all ranks of a Slurm step can work out by themselves. The range lies below
@@ -158,12 +159,14 @@ def torchrun_local_size() -> int | None:
 
 
 def is_fatal_to_torchrun(signal_name: str) -> bool:
-    """Whether Slurm would end this job at once by sending it that signal.
+    """Whether a scheduler would end this job at once by sending it that signal.
 
     Slurm signals every process of a step. Under ``srun torchrun`` those include torchrun, which
-    catches only the signals on its list, and takes the job's store with it if it dies.
+    catches only the signals on its list, and takes the job's store with it if it dies. Where the
+    scheduler is unknown, it is taken to do the same with the usual warning signals.
     """
-    if "TORCHELASTIC_RUN_ID" not in os.environ or not _is_in_slurm_step():
+    may_be_warned = "SLURM_JOB_ID" not in os.environ and signal_name in _WARNING_SIGNALS
+    if "TORCHELASTIC_RUN_ID" not in os.environ or not (_is_in_slurm_step() or may_be_warned):
         return False
     caught = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", _CAUGHT_BY_TORCHRUN)
     survived = [name.strip() for name in caught.split(",")] + _IGNORED_BY_DEFAULT

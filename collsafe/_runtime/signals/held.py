@@ -43,7 +43,7 @@ def checked(stop_on: int | Iterable[int]) -> tuple[signal.Signals, ...]:
 def _refuse_if_fatal_to_launcher(name: str) -> None:
     if launchers.is_fatal_to_torchrun(name):
         raise ValueError(
-            f"stop_on cannot wait for {name}: Slurm sends it to torchrun too, which dies of it "
+            f"stop_on cannot wait for {name}: it may reach torchrun too, which dies of it "
             f"before the ranks can save. Start torchrun with --signals-to-handle SIGTERM,SIGINT,"
             f"SIGHUP,SIGQUIT,{name}, or have Slurm warn with SIGTERM: #SBATCH --signal=TERM@120"
         )
