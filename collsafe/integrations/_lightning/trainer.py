@@ -212,7 +212,9 @@ class _Stage:
 
         step_before = trainer.global_step
         self._batches_since_update += 1
-        journal.begin_step(step_before)
+        # Lightning's loggers have a count of their own, in which a skipped step counts too.
+        logged_step = trainer.fit_loop.epoch_loop._batches_that_stepped
+        journal.begin_step(step_before, trainer_step=logged_step)
         try:
             output = self._run_or_skip(plain, *args, **kwargs)
         except BaseException:
