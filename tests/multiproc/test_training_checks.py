@@ -501,7 +501,8 @@ def test_a_rank_that_is_steadily_late_and_not_one_that_saves_checkpoints(is_stea
         assert said == []
 
 
-ACCELERATES_SCRIPTS = ["script", "sync", "ops", "distributed_data_loop"]
+ACCELERATES_SCRIPTS = ["script", "sync", "ops"]
+"""``ddp_comm_hook`` needs a GPU. So does the ``Join`` in ``distributed_data_loop``."""
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FAILING_EXAMPLES = {"hangs.py", "night.py"}
 PACKAGES_BY_EXAMPLE = {
