@@ -42,9 +42,10 @@ LOOP = """
         if mode == "bad save" or (mode == "restart" and is_first_try):
             raise KeyError("labels")
 
+    stop_on = [signal.SIGUSR1] if mode == "SIGUSR1" else []
     steps = 10**6 if mode == "SIGTERM" else 5
     with collsafe.rescue(save, model, to=os.environ["COLLSAFE_JOURNAL"] + "-saved"):
-        for step in collsafe.together(range(steps), stop_on=signal.SIGUSR1):
+        for step in collsafe.together(range(steps), stop_on=stop_on):
             with collsafe.agreed(model):
                 if step == 2 and is_last:
                     misbehave()
