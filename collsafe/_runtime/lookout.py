@@ -17,7 +17,6 @@ from collsafe._protocol.messages import Answer, State
 from collsafe._protocol.text import duration, name_block, printable
 from collsafe._runtime import (
     journal,
-    other_threads,
     processes,
     progress,
     worker_stacks,
@@ -136,7 +135,7 @@ class Lookout:
             "is_strict": self._job.is_strict or any(block.strict for block in thread.blocks),
         }
         if wait.state not in (State.RUNNING, State.LEFT):
-            fields["threads"] = other_threads.that_might_call(thread.ident)
+            fields["threads"] = self._job.system.threads_that_might_call(thread.ident)
         fields.update(more)
         return Answer(**fields)
 

@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from collsafe._protocol import timing
+from collsafe._runtime import other_threads
 
 __protected__ = True
 
@@ -75,6 +76,10 @@ class System:
         thread = threading.Thread(target=run, name=f"collsafe-{name}", daemon=True)
         thread.start()
         return thread
+
+    def threads_that_might_call(self, waiting_thread: int) -> tuple[str, ...]:
+        """The program's other threads that might yet talk to a peer, in words."""
+        return other_threads.that_might_call(waiting_thread)
 
 
 class AwakeClock:

@@ -87,6 +87,9 @@ class Scheduler(System):
         self._error: BaseException | None = None
         self._turn_of_test = _held_lock()
 
+    def threads_that_might_call(self, waiting_thread: int) -> tuple[str, ...]:
+        return ()  # The process's other threads are other ranks, and the test itself.
+
     def run(self) -> None:
         """From the test's thread: run until all actors are done, and raise the first error."""
         self.next_turn().release()
