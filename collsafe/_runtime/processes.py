@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
 __protected__ = True
@@ -17,6 +20,7 @@ _STATE = 0
 _PARENT = 1
 _USER_TIME = 11
 _SYSTEM_TIME = 12
+_CHILDRENS_SYSTEM_TIME = 14
 _START_TIME = 19
 _EXIT_STATUS = 49
 
@@ -98,6 +102,40 @@ def effort(thread: int) -> object:
     except OSError:
         return processor_times or None
     return processor_times, io_counters
+
+
+def effort_of_new_helpers(threads: Iterable[int], seconds: float) -> int:
+    """The processor time of those ``threads``, and of their descendants, that are at most that old.
+
+    ``threads`` are native ids in this process. The result is in ticks of the system's clock.
+    """
+    if sys.platform != "linux":
+        return 0
+    earliest = (time.clock_gettime(time.CLOCK_BOOTTIME) - seconds) * os.sysconf("SC_CLK_TCK")
+    ticks = 0
+    paths = [f"self/task/{thread}" for thread in threads]
+    while paths:
+        path = paths.pop()
+        is_thread = path.startswith("self/")
+        fields = _stat_fields(path)
+        is_new = bool(fields and int(fields[_START_TIME]) >= int(earliest))
+        if fields and is_new:
+            # A thread shows the time of the whole process's past children.
+            last = _SYSTEM_TIME if is_thread else _CHILDRENS_SYSTEM_TIME
+            ticks += sum(map(int, fields[_USER_TIME : last + 1]))
+        if is_thread:
+            paths += _children(path)
+        elif is_new:
+            paths += _children(f"{path}/task/{path}")
+    return ticks
+
+
+def _children(thread_path: str) -> list[str]:
+    """The ids of the processes that a thread has started."""
+    try:
+        return Path(f"/proc/{thread_path}/children").read_text().split()
+    except OSError:
+        return []
 
 
 def _stat_fields(path: str) -> list[bytes] | None:

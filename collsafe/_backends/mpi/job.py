@@ -66,15 +66,18 @@ class MpiJob(Job):
 
     def __init__(self) -> None:
         super().__init__(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, System())
-        journal.join(_job_id(self.host), self.rank, self.size)
+        namespace = os.environ.get("PMIX_NAMESPACE")
+        self.name = _short_name(namespace or f"{self.host} {os.getppid()}")
+        """The job's name in the journal."""
+        self._is_name_shared = bool(namespace)
+        """Whether all ranks have that name. They cannot exchange one yet, as this must not wait."""
+        journal.join(self.name, self.rank, self.size)
 
         self.controls: tuple[ControlComm, ...] = ()
         """The joined control communicators.
 
         The tuple is replaced under the lock and never altered, so any thread can loop over it.
         """
-        self.world_id: int | None = None
-        """The id of the first control communicator of all ranks, which no other job has."""
         self.owner = ThreadState(self.system.waker())
         """The thread of the blocks.
 
@@ -127,8 +130,10 @@ class MpiJob(Job):
         control.join(lambda request: self.wait(request.Test, wait))
         with self.lock:
             self.controls += (control,)
-        if self.world_id is None and len(control.ranks) == self.size:
-            self.world_id = control.id
+        if not self._is_name_shared and len(control.ranks) == self.size:
+            own_name, self.name = self.name, _short_name(str(control.id))
+            self._is_name_shared = True
+            journal.rename(own_name, self.name)
 
     def wait(
         self, is_done: Callable[[], object], wait: MpiWait, check: Callable[[], None] | None = None
@@ -229,7 +234,5 @@ class MpiJob(Job):
             control.spread(Fatal(verdict))
 
 
-def _job_id(host: str) -> str:
-    """The job's name in the journal. The ranks cannot exchange one, since this must not wait."""
-    name = os.environ.get("PMIX_NAMESPACE") or f"{host} {os.getppid()}"
+def _short_name(name: str) -> str:
     return hashlib.blake2b(name.encode(), digest_size=6).hexdigest()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collsafe._backends.mpi.job import MpiJob, MpiWait
-from collsafe._runtime import journal, status
+from collsafe._runtime import status
 from collsafe._runtime.sightings import Sightings
 from collsafe._runtime.status.notes import Glance
 
@@ -14,14 +14,13 @@ class MpiSource(status.Source):
     """A rank of ``COMM_WORLD``."""
 
     def __init__(self, job: MpiJob, sightings: Sightings) -> None:
-        super().__init__(journal.run().job, job.rank, job.size, job)
+        super().__init__(job.name, job.rank, job.size, job)
         self._mpi_job = job
         self._sightings = sightings
 
-    def shared_name(self) -> str:
-        # Under MPICH, only the ranks of one host have the same name in the journal.
-        world_id = self._mpi_job.world_id
-        return self.name if world_id is None else f"{world_id:x}"
+    @property
+    def name(self) -> str:
+        return self._mpi_job.name
 
     def glances(self) -> tuple[Glance, ...]:
         thread = self._mpi_job.owner

@@ -66,6 +66,20 @@ def join(job: str, rank: int, size: int) -> None:
     _open_file(_history)
 
 
+def rename(old: str, new: str) -> None:
+    """Go on under the name that the ranks have agreed on, if ``old`` is still the present run."""
+    history = _history
+    if history.job != old or history.ending is not None:
+        return
+    if history.file is None:
+        history.job = new
+        return
+    last_record = records.exit(history, endings.FINISHED) | {"continued_as": new}
+    _append(history, last_record, is_final=True)
+    history.job = new
+    _append(history, records.start(history), is_final=True)
+
+
 def run() -> RunHistory:
     """The present run. A process that has joined no job, or is a forked child, begins its own."""
     if not _history.job or _history.pid != os.getpid():

@@ -255,14 +255,14 @@ def latest_first(pulses: Iterable[Pulse | None]) -> list[Pulse]:
 def remove_old_jobs(board: Folder, own: str, now: float) -> Iterator[None]:
     """Keep only the latest jobs of those that are over. ``now`` is by the file system's clock.
 
-    It yields after each job, so that a rank can answer in between.
+    It yields after each job, so that a rank can answer in between. Each surplus job is removed as
+    it is found, so that this helps even if it is given up halfway.
     """
-    pulses = []
+    past: list[Pulse] = []
     for name in job_folder_names(board):
-        if name != own:
-            pulses.append(pulse_of(board, name))
-            yield
-    past = [pulse for pulse in latest_first(pulses) if not pulse.may_be_alive(now)]
-    for pulse in past[_PAST_JOBS_KEPT:]:
-        board.remove_folder(pulse.name)
+        pulse = None if name == own else pulse_of(board, name)
+        if pulse is not None and not pulse.may_be_alive(now):
+            past = latest_first([*past, pulse])
+        if len(past) > _PAST_JOBS_KEPT:
+            board.remove_folder(past.pop().name)
         yield

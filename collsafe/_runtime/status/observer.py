@@ -58,9 +58,12 @@ class Observer:
 
         self._progress: object = None
         self._progressed_at = time.monotonic()
+        self._ticked_at = self._progressed_at
+        self._pause_began_after = self._progressed_at
+        """The tick before the one that last saw progress."""
         self._steps: deque[_StepSample] = deque(maxlen=_STEP_SAMPLES)
         self._efforts: deque[object] = deque(maxlen=_EFFORT_SAMPLES)
-        """The last readings of how much the thread has worked since it last made progress."""
+        """The last readings of how much the rank has worked since it last made progress."""
         self._effort_read_at = 0.0
 
         self._has_exited = False
@@ -79,11 +82,13 @@ class Observer:
         if progress_so_far != self._progress:
             self._progress = progress_so_far
             self._progressed_at = now
+            self._pause_began_after = self._ticked_at
             self._efforts.clear()
         elif now - max(self._progressed_at, self._effort_read_at) >= timing.FIRST_CALL:
             self._effort_read_at = now
             thread = _leading(threads) or threading.main_thread()
-            self._efforts.append(processes.effort(thread.native_id or 0))
+            self._efforts.append(_effort(thread.native_id or 0, now - self._pause_began_after))
+        self._ticked_at = now
 
     def exit(self, error: BaseException | None, is_forced: bool) -> None:
         """Note that the process is exiting, on ``error`` if any, or that collsafe is ending it."""
@@ -101,8 +106,9 @@ class Observer:
         now = time.monotonic()
         thread = _leading(self._threads())
         path = tuple(block.name for block in thread.blocks[:]) if thread else ()
-        frame = frames.of_thread((thread or threading.main_thread()).ident or 0)
         glances = () if self._has_exited else source.glances()
+        # A frame keeps its tensors alive, so it is taken only after all that may wait for a lock.
+        frame = frames.of_thread((thread or threading.main_thread()).ident or 0)
         verdict = source.verdict or self._last_error
 
         # A monitor also sees progress that moves no count, such as that of a device.
@@ -149,6 +155,20 @@ def _leading(threads: Sequence[ThreadState]) -> ThreadState | None:
     alive = {thread.ident for thread in threading.enumerate()}
     candidates = [thread for thread in threads if thread.ident in alive]
     return max(candidates, key=lambda thread: (bool(thread.blocks), thread.moves), default=None)
+
+
+def _effort(thread: int, seconds_paused: float) -> object:
+    """A value that changes as the thread works, or those to whom it has handed its work.
+
+    Those are the threads and processes that have begun during the pause, as for a save. Older ones,
+    such as a logger's, go on whether or not the rank hangs.
+    """
+    users_threads = [
+        other.native_id
+        for other in threading.enumerate()
+        if other.native_id and not other.name.startswith("collsafe-")
+    ]
+    return processes.effort(thread), processes.effort_of_new_helpers(users_threads, seconds_paused)
 
 
 def _step() -> int | None:

@@ -85,9 +85,9 @@ class _Seat:
     def renew_lease(self) -> None:
         os.utime(self._alive)
 
-    def tidy(self) -> None:
-        """Go on with clearing away old jobs, for a moment."""
-        deadline = time.monotonic() + timing.POLL
+    def tidy(self, seconds: float) -> None:
+        """Go on with clearing away old jobs, for about that long."""
+        deadline = time.monotonic() + seconds
         for _ in self._tidying:
             if time.monotonic() >= deadline:
                 return
@@ -171,8 +171,14 @@ class Poster:
         if self._keeps_note:
             self._due_at = 0.0
             self._attempt(self._serve)
+            self._attempt(self._finish_tidying)
         elif self._seat is not None:
             self._seat.withdraw()
+
+    def _finish_tidying(self) -> None:
+        """Short jobs, such as tests, would otherwise only ever add to the board."""
+        if self._seat is not None:
+            self._seat.tidy(timing.TICK)
 
     def _attempt(self, step: Callable[[], None]) -> None:
         """The job does not need its status, so no error of this thread's concerns it."""
@@ -192,7 +198,7 @@ class Poster:
         now = time.monotonic()
         is_due = now >= self._due_at
 
-        name = folders.job_folder_name(source.shared_name())
+        name = folders.job_folder_name(source.name)
         if self._seat is not None and (self._seat.name, self._seat.rank) != (name, source.rank):
             self._seat.withdraw()
             self._seat = None
@@ -209,7 +215,7 @@ class Poster:
         stacks = self._stacks(now)
         news = (self._asks, stacks, source.verdict is None)
         if news == self._posted and not is_due:
-            seat.tidy()
+            seat.tidy(timing.POLL)
             return
         self._posted = news
         if is_due:

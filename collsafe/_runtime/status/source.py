@@ -19,14 +19,18 @@ class Source:
     """
 
     def __init__(self, name: str, rank: int, size: int, job: Job | None = None) -> None:
-        self.name = name
-        """The job's name in the journal."""
+        self._name = name
         self.rank = rank
         self.size = size
         self.began_at = time.monotonic()
         # The reference is weak, since a job that has been closed must let go of its store.
         self._job = weakref.ref(job) if job else None
         self._state = job.state if job else None
+
+    @property
+    def name(self) -> str:
+        """The job's name in the journal. It may change once the ranks have met."""
+        return self._name
 
     @property
     def job(self) -> Job | None:
@@ -36,10 +40,6 @@ class Source:
     def verdict(self) -> Verdict | None:
         """Why the job cannot go on, if it cannot."""
         return self._state.verdict if self._state else None
-
-    def shared_name(self) -> str:
-        """The best name so far that all ranks of the job have, and no other job."""
-        return self.name
 
     def glances(self) -> tuple[Glance, ...]:
         """What the monitors last saw. This must not use the store, a device or a file."""

@@ -19,7 +19,7 @@ from collsafe._protocol import timing, wire
 from collsafe._runtime import processes
 from collsafe._runtime.status import asks, folders, mounts, notes
 from collsafe._runtime.status.folders import Folder, Pulse, Site
-from collsafe._runtime.status.notes import Note
+from collsafe._runtime.status.notes import Note, Process
 
 _Item = TypeVar("_Item")
 
@@ -37,6 +37,8 @@ class Presence(enum.Enum):
     SILENT = "silent"
     """It has not answered, and is not known to be gone."""
     STOPPED = "stopped"
+    EXITING = "exiting"
+    """It has written its last note, and is known to exist still."""
     EXITED = "exited"
     DEAD = "dead"
     """It is gone, and has not said that it was exiting."""
@@ -207,12 +209,12 @@ class _JobReader:
 
     def _presence(self, note: Note, age: float) -> Presence:
         if note.has_exited:
-            return Presence.EXITED
+            return Presence.EXITING if self._surely_exists(note) else Presence.EXITED
         if self._ask in note.asks:
             return Presence.ANSWERS
 
         process = note.process
-        if process.start_time and process.machine and process.machine == processes.machine():
+        if _can_be_seen(process):
             if processes.is_gone(process.pid, process.start_time):
                 return Presence.DEAD
             if processes.is_stopped(process.pid):
@@ -222,6 +224,14 @@ class _JobReader:
 
         is_recent = age <= timing.STATUS_INTERVAL + timing.STATUS_WAIT
         return Presence.ANSWERS if self._ask is None and is_recent else Presence.SILENT
+
+    def _surely_exists(self, note: Note) -> bool:
+        process = note.process
+        if _can_be_seen(process):
+            return processes.start_time(process.pid) == process.start_time
+        with contextlib.suppress(OSError), self._folder.opened(folders.ALIVE) as alive:
+            return bool(folders.is_locked(alive, note.rank))
+        return False
 
     def _is_alive_elsewhere(self, note: Note, age: float) -> bool:
         """Whether a process that cannot be seen from here may still exist."""
@@ -234,6 +244,11 @@ class _JobReader:
             if is_locked is not None and note.holds_lock and is_seen_here:
                 return False
         return age < timing.STATUS_LEASE
+
+
+def _can_be_seen(process: Process) -> bool:
+    """Whether this host's ``/proc`` tells of the process."""
+    return bool(process.start_time and process.machine) and process.machine == processes.machine()
 
 
 def _in_parallel(call: Callable[[_Item], None], items: Sequence[_Item]) -> None:

@@ -22,6 +22,7 @@ _GONE = (Presence.EXITED, Presence.DEAD)
 _PLACES_OF_THE_ABSENT = {
     Presence.SILENT: "does not answer: it holds the GIL, is stopped, or cannot reach the folder",
     Presence.STOPPED: "does not answer: its process is stopped",
+    Presence.EXITING: "exiting: the program is over, but its process is still there",
     Presence.EXITED: "has exited",
     Presence.DEAD: "does not answer: its process has died",
 }
@@ -189,7 +190,9 @@ def _is_stuck(
         if any(note.is_working for note in notes):
             limit = settings.timeout
     elif any(note.is_working for note in notes if note.rank in holdup.late):
-        limit = settings.warn_after  # The rank may be writing a checkpoint.
+        # The rank may be evaluating or saving. If it is in an endless loop, that is to be told well
+        # before the timeout ends the job.
+        limit = max(limit, settings.timeout / 2)
     return idle >= max(limit, _STEPS_UNTIL_STUCK * (pace or 0.0))
 
 

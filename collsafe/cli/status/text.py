@@ -90,6 +90,11 @@ def _headline(job: JobStatus) -> str:
         return f"Killed. Last heard from{at_step}, {duration(job.age)} ago."
 
     word = "Stuck" if job.state is JobState.STUCK else "Running"
+    if all(reading.note.has_exited for reading in job.readings.values()):
+        word = "Stuck in its exit" if job.state is JobState.STUCK else "Exiting"
+        return f"{word}. The program ended{at_step}, {duration(job.age)} ago."
+    if job.state is JobState.RUNNING and job.error:
+        return f"Ending on an error{at_step}."
     if not job.ranks_that_are(Presence.ANSWERS):
         return f"{word}, and no rank answers. Last heard from{at_step}, {duration(job.age)} ago."
     pace = "" if job.pace is None else f", at {_name_pace(job.pace)}"
@@ -98,6 +103,8 @@ def _headline(job: JobStatus) -> str:
         return f"Stuck{at_step}: no progress for {duration(job.idle)}.{before}"
     if job.idle >= max(2.0, 2 * (job.pace or 0.0)):
         return f"Running{at_step}{pace}, but with no progress for {duration(job.idle)}."
+    if dead := job.ranks_that_are(Presence.DEAD):
+        return f"Running{at_step}{pace}, but without {name_ranks(dead)}."
     return f"Running{at_step}{pace}, and making progress."
 
 
