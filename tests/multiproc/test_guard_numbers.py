@@ -157,7 +157,8 @@ def fit(folder, entries, signal_at=None, resumes=False):
     trainer.fit(Model(), Epochs(), validation, ckpt_path="last" if resumes else None)
 
 
-def test_lightning_resumes_with_the_sums_of_its_epoch(shared_tmp_path):
+def test_lightning_resumes_with_the_sums_of_its_epoch(shared_tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "all_gather_object", None)  # It would unpickle.
     expected = []
     fit(shared_tmp_path / "whole", expected)
     assert any("own_epoch" in metrics for _, metrics in expected)

@@ -2,6 +2,9 @@
 
 That is the sums behind ``self.log(on_epoch=True)``, the state of the module's torchmetrics, and the
 latest value of each metric, which a scheduler or a callback may monitor. Each rank has its own.
+
+Between ranks, and in the checkpoint, a rank's sums are a tensor of bytes. Only the rank that
+resumes in its place reads them, with ``weights_only=True``.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ State = dict[str, Any]
 """It has only tensors, numbers and containers, so that ``weights_only=True`` can load it."""
 
 
-def gather(trainer: Any) -> list[State]:
+def gather(trainer: Any) -> list[torch.Tensor]:
     """The sums of each rank. Every rank must call it."""
     results = trainer.fit_loop.epoch_loop._results
     own = {
@@ -35,12 +38,33 @@ def gather(trainer: Any) -> list[State]:
         },
         "latest": dict(trainer._logger_connector._callback_metrics),
     }
-    own = _on_host(own)
+    packed = _packed(_on_host(own))
     if trainer.world_size == 1:
-        return [own]
-    states: list[Any] = [None] * trainer.world_size
-    dist.all_gather_object(states, own)
-    return states
+        return [packed]
+
+    device = trainer.strategy.root_device
+    sizes = torch.zeros(trainer.world_size, dtype=torch.int64, device=device)
+    sizes[trainer.global_rank] = len(packed)
+    dist.all_reduce(sizes)
+    # One rank at a time, since a device that is full of training has no room for all.
+    gathered = []
+    for rank, size in enumerate(sizes.tolist()):
+        is_own = rank == trainer.global_rank
+        data = packed.to(device) if is_own else packed.new_empty(size, device=device)
+        dist.broadcast(data, rank)
+        gathered.append(data.cpu())
+    return gathered
+
+
+def _packed(value: Any) -> torch.Tensor:
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8).clone()
+
+
+def _unpacked(packed: torch.Tensor) -> Any:
+    file = io.BytesIO(packed.cpu().numpy().tobytes())
+    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _state_of(metric: Any) -> State:
@@ -53,11 +77,8 @@ def _on_host(state: State) -> State:
     for group, entries in state.items():
         copied[group] = {}
         for name, entry in entries.items():
-            file = io.BytesIO()
             try:
-                torch.save(entry, file)
-                file.seek(0)
-                copied[group][name] = torch.load(file, map_location="cpu", weights_only=True)
+                copied[group][name] = _unpacked(_packed(entry))
             except Exception as error:  # It must not cost the checkpoint.
                 log.warning("collsafe: %s will begin afresh after a resume: %r", name, error)
     return copied
@@ -66,7 +87,7 @@ def _on_host(state: State) -> State:
 class Resumed:
     """Gives this rank its sums back, in the run that resumes."""
 
-    def __init__(self, trainer: Any, states: list[State]) -> None:
+    def __init__(self, trainer: Any, states: list[torch.Tensor]) -> None:
         self._trainer = trainer
         self._states = states
         self._logs: dict[str, State] = {}
@@ -102,7 +123,7 @@ class Resumed:
                 )
             return
 
-        own = states[trainer.global_rank]
+        own = _unpacked(states[trainer.global_rank])
         self._logs = dict(own["logs"])
         for path, metric in named_metrics(trainer.lightning_module):
             _load(metric, own["metrics"].get(path, {}))

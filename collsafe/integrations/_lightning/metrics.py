@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from collsafe._batches.pieces import Piece, first_length
+from collsafe._torch import survey
 from collsafe.integrations._shared.merging import SUM, Extreme, Numbers, Rule
 from collsafe.integrations._shared.wrapping import Wrapping, wrapped
 
@@ -25,29 +26,35 @@ _RULES: dict[str, Rule] = {"sum": SUM, "max": Extreme.MAX, "min": Extreme.MIN}
 """By ``reduce_fx``, which says how to merge batches, and so most likely how to merge pieces."""
 
 
+class LogsSnapshot:
+    """The logged results at one moment. Lightning rebinds their tensors, so none is copied."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._results = {} if trainer._results is None else trainer._results
+        self._states = {key: vars(result).copy() for key, result in self._results.items()}
+
+    def restore(self) -> None:
+        for key in self._results.keys() - self._states.keys():
+            del self._results[key]
+        for key, state in self._states.items():
+            vars(self._results[key]).update(state)
+
+
 class MetricsSnapshot:
     """The module's attributes, its torchmetrics and its logged results, at one moment."""
 
     def __init__(self, trainer: Any) -> None:
         module = trainer.lightning_module
-        self._results = {} if trainer._results is None else trainer._results
-        self._result_keys = set(self._results)
+        self._logs = LogsSnapshot(trainer)
 
         # Find the base class by name, since Lightning has two packages.
         base = next(cls for cls in type(module).__mro__ if cls.__name__ == "LightningModule")
         self._tables = [_SavedTable(vars(module), _MAX_ITEMS, _attribute_names(base))]
         self._tables += [_state_of(metric) for _, metric in named_metrics(module)]
-        self._result_tables = [_state_of(result) for result in self._results.values()]
 
     def restore(self) -> None:
-        self.restore_logs()
+        self._logs.restore()
         for table in self._tables:
-            table.restore()
-
-    def restore_logs(self) -> None:
-        for key in self._results.keys() - self._result_keys:
-            del self._results[key]
-        for table in self._result_tables:
             table.restore()
 
 
@@ -57,7 +64,6 @@ def named_metrics(module: torch.nn.Module) -> list[tuple[str, Any]]:
 
 
 def _state_of(metric: Any) -> _SavedTable:
-    """Each logged result is a metric too."""
     return _SavedTable(vars(metric), math.inf, _attribute_names(torch.nn.Module))
 
 
@@ -65,6 +71,25 @@ def _state_of(metric: Any) -> _SavedTable:
 def _attribute_names(framework_class: type) -> frozenset[str]:
     """The attributes that the framework itself gives to each object of this class."""
     return frozenset(vars(framework_class()))
+
+
+class _SavedTensor(NamedTuple):
+    tensor: torch.Tensor
+    values: torch.Tensor
+
+    def restored(self) -> torch.Tensor:
+        """The tensor itself wherever possible, since other objects may refer to it too."""
+        tensor = self.tensor
+        if tensor.is_leaf and tensor.requires_grad:
+            return tensor  # It is a weight, which only its optimizer changes.
+        is_writable = survey.is_plain(tensor) and not (
+            tensor.requires_grad or tensor.is_inference()
+        )
+        if not (is_writable and tensor.is_contiguous() and tensor.shape == self.values.shape):
+            return self.values.clone()  # The next try may write to it, and may fail too.
+        if not tensor.equal(self.values):  # A needless write would count as the step's.
+            tensor.copy_(self.values)
+        return tensor
 
 
 class _SavedTable:
@@ -94,7 +119,7 @@ class _SavedTable:
             if isinstance(value, numbers.Number):
                 self._values[key] = value
             elif type(value) is torch.Tensor and value.numel() <= max_tensor_size:
-                self._values[key] = value.detach().clone()
+                self._values[key] = _SavedTensor(value, value.detach().clone())
             elif type(value) is list:
                 self._values[key] = value
                 start = max(0, len(value) - _MAX_ITEMS)
@@ -107,9 +132,7 @@ class _SavedTable:
             for key in self._table.keys() - self._keys:
                 del self._table[key]
         for key, value in self._values.items():
-            if type(value) is torch.Tensor:
-                value = value.clone()  # The next try may write to it, and may fail too.
-            self._table[key] = value
+            self._table[key] = value.restored() if isinstance(value, _SavedTensor) else value
         for key, (start, items) in self._list_ends.items():
             self._values[key][start:] = items
         for inner in self._inner_dicts:

@@ -22,9 +22,9 @@ from collsafe._recovery.step import Step
 from collsafe._runtime import journal
 from collsafe._step.tracked_step import SharedStart
 from collsafe.integrations._lightning import epoch_sums, rescue
-from collsafe.integrations._lightning.metrics import MetricsSnapshot
+from collsafe.integrations._lightning.metrics import LogsSnapshot
 from collsafe.integrations._lightning.retries import Retries
-from collsafe.integrations._lightning.shorter_window import Window
+from collsafe.integrations._lightning.shorter_window import BatchStart, Window
 from collsafe.integrations._shared.health import Counts, Health
 from collsafe.integrations._shared.options import Options
 from collsafe.integrations._shared.replay import log_lost_window, options_for_replay
@@ -210,6 +210,8 @@ class _Stage:
         if ends_window and self._health.is_on:
             signs_before = self._drop_signs()
 
+        if self._window is not None and self._window.is_over_before(args):
+            self._forget_window()
         step_before = trainer.global_step
         self._batches_since_update += 1
         # Lightning's loggers have a count of their own, in which a skipped step counts too.
@@ -249,21 +251,20 @@ class _Stage:
         """Returns the batch's output. That of a skipped batch is empty."""
         self._is_skipped = self._skips_rest_of_window
         if not self._is_skipped:
-            window = self._window
-            if window is None or window.is_over_before(args):
-                window = Window(self._trainer, self._options, args)
+            window = self._window or Window(self._trainer, self._options, args)
             self._window = window
-            kept = window.keep(args)
-            metrics = MetricsSnapshot(self._trainer) if self._options.skip else None
+            start = window.begin_batch(args)
+            logs = LogsSnapshot(self._trainer) if self._options.skip else None
             step, output = self._run_batch(plain, *args, **kwargs)
             if not step.skipped:
-                window.add(kept, args, retried=bool(self._retries.tries.retries))
+                if start is not None:
+                    window.add(start, args, output, retried=bool(self._retries.tries.retries))
                 return output
 
-            assert metrics is not None
-            metrics.restore_logs()
+            assert logs is not None
+            logs.restore()
             self._skip_count += 1
-            self._is_skipped = not self._go_on_without_batch(step, plain, args, metrics)
+            self._is_skipped = not self._go_on_without_batch(step, plain, args, start)
         self._skips_rest_of_window = self._is_skipped and not self._ends_window()
         return {}
 
@@ -300,7 +301,7 @@ class _Stage:
         failed: Step,
         run: Callable[..., Any],
         run_arguments: tuple[Any, ...],
-        metrics: MetricsSnapshot,
+        start: BatchStart | None,
     ) -> bool:
         """Replay the window's earlier batches. Returns False if the window is lost."""
         window = self._window
@@ -318,11 +319,13 @@ class _Stage:
         self._end_tries()
         self._retries.resume_window(window.batches_so_far())
         if not window.replay.batches:
+            self._window_start.clear()  # The window begins with the next batch.
             return True
 
+        assert start is not None
         block = StepBlock(self._target(), options_for_replay(self._step_options()))
         with block as step:
-            window.run_again(run, run_arguments[0], self._health, metrics)
+            window.run_again(run, run_arguments[0], self._health, start)
             self._read_last_checks()
         self._note_end_of(block, step)
         self._skip_count += step.skipped

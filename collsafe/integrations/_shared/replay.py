@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -112,10 +113,18 @@ class Replay:
 
 
 def options_for_replay(options: StepOptions) -> StepOptions:
-    """A replay is not retried. If it fails in a way that is recovered from, the window is lost."""
-    policy = options.policy
-    skip = ErrorClasses.checked(policy.skip.classes + policy.retry.classes, "skip")
-    return options._replace(policy=dataclasses.replace(policy, skip=skip, retry=ErrorClasses()))
+    """A replay that fails costs the window, and is not retried.
+
+    That holds for any error. The program has not asked for the replay, and its step need not be
+    one that can run twice.
+    """
+    policy = dataclasses.replace(
+        options.policy,
+        skip=ErrorClasses.checked(Exception, "skip"),
+        max_skips=math.inf,  # The skip that has led to the replay was within the limit.
+        retry=ErrorClasses(),
+    )
+    return options._replace(policy=policy)
 
 
 def log_lost_window(batch_count: int, target: object) -> None:
