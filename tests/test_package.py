@@ -84,6 +84,9 @@ def test_the_commands_run_when_installed_elsewhere(source, tmp_path, monkeypatch
         site_packages.rglob("simdevice")
     )
 
+    code = "import sys; print('collsafe._program.startup' in sys.modules)"
+    assert call(tmp_path / "env/bin/collsafe", "run", python, "-c", code) == "True\n"
+
     without, _, guarded = call(tmp_path / "env/bin/collsafe", "demo").partition("With collsafe")
     assert "rank 0 hung at demo.py:" in without
     assert guarded.count("caught torch.OutOfMemoryError") == 2
