@@ -33,6 +33,7 @@ class RunOption:
         self.kind = kind
         self.help = help
         self.own_loop = own_loop
+        self.is_list = kind in ("ERRORS", "SIGNALS")
         self.flag = "--" + name.replace("_", "-")
         self.variable = "COLLSAFE_" + name.upper()
 

@@ -41,6 +41,30 @@ def test_a_signal_reaches_the_command_itself():
         assert finish(process, timeout=30).returncode == -signal.SIGUSR1
 
 
+@pytest.mark.parametrize("launcher", [(), (sys.executable,)], ids=["script", "command"])
+def test_a_killed_program_leaves_no_file(launcher, tmp_path):
+    script = write_script(tmp_path, "import os; os.killpg(0, 9)")
+    assert run(*RUN, *launcher, script, TMPDIR=tmp_path).returncode == -signal.SIGKILL
+    assert list(tmp_path.iterdir()) == [script]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["replaces_itself.py"],
+        [sys.executable, "-I", "-c", "print('ran')"],
+        [sys.executable, *RUN, sys.executable, "-c", "print('ran')"],
+    ],
+    ids=["exec", "isolated", "nested"],
+)
+def test_that_no_rank_was_watched_is_said_once(words, tmp_path):
+    code = """import os, sys; os.execl(sys.executable, sys.executable, "-c", "print('ran')")"""
+    write_script(tmp_path, code, "replaces_itself.py")
+    result = run(*RUN, *words, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, "ran\n")
+    assert len(result.stderr.splitlines()) == result.stderr.count(UNWATCHED) == 1
+
+
 def test_a_python_that_is_no_rank_loads_next_to_nothing_and_keeps_its_sitecustomize(tmp_path):
     write_script(tmp_path, "mark = 'theirs'", "sitecustomize.py")
     code = "import sys, sitecustomize as own; print(own.mark, sys.path); print(*sys.modules)"
@@ -104,6 +128,16 @@ def test_flags_become_variables_and_come_before_them(tmp_path):
     assert "has no effect" not in result.stderr
 
 
+def test_options_as_people_type_them(tmp_path):
+    line = "--retry OOM, NonFinite, KeyError --stop-on usr1, TERM --skip oom, env A=1"
+    result = run(*RUN, *line.split(), cwd=tmp_path, COLLSAFE_JOURNAL="logs", COLLSAFE_RESCUE="Yes")
+    values = dict(line.partition("=")[::2] for line in result.stdout.splitlines())
+    assert names.words_in(values["COLLSAFE_RETRY"]) == ["OOM", "NonFinite", "KeyError"]
+    assert names.words_in(values["COLLSAFE_STOP_ON"]) == ["usr1", "TERM"]
+    assert names.words_in(values["COLLSAFE_SKIP"]) == ["oom"]
+    assert (values["COLLSAFE_JOURNAL"], values["A"]) == (f"{tmp_path}/logs", "1")
+
+
 def test_switched_off_it_changes_nothing():
     result = run(*RUN, "--skip=oom", "env", COLLSAFE_DISABLE=1)
     assert "on_path" not in result.stdout and result.stderr == ""
@@ -119,6 +153,7 @@ def test_switched_off_it_changes_nothing():
         (["--journal", "on", "true"], {}, "must be a folder"),
         (["true"], {"COLLSAFE_RESCUE": "maybe"}, "COLLSAFE_RESCUE must be 1"),
         (["no-such-command"], {}, "there is no file or command 'no-such-command'"),
+        (["--rescue", "yes", "train.py"], {}, "--rescue takes no value"),
         (["absent.py"], {}, "there is no file 'absent.py'"),
     ],
 )

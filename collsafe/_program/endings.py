@@ -15,7 +15,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from collsafe._program.watch import Watch
@@ -123,9 +123,9 @@ class Endings:
         if not self._is_news():
             return
         error = getattr(sys, "last_value", None)
-        if error is None:
+        if error is None or not _has_ended_program(error):
             self._finish_or_fail()
-        elif isinstance(error, Exception) and _has_ended_program(error):
+        elif isinstance(error, Exception):
             # The program has a hook of its own for errors, and that has printed this one.
             def show_if_new(kind: type[BaseException], shown: BaseException, tb: Any) -> None:
                 if shown is not error:
@@ -153,13 +153,28 @@ class _FailsWhenFreed:
         os._exit(1)
 
 
-def _has_ended_program(error: Exception) -> bool:
-    """Whether nothing has caught it. A program may also call ``sys.excepthook`` just to print."""
+def _has_ended_program(error: BaseException) -> bool:
+    """Whether nothing has caught it.
+
+    A program may also call ``sys.excepthook`` just to print. And pytest, tkinter and C code that
+    prints an error all leave one that they have caught in ``sys.last_value``.
+    """
     returns_to_prompt = hasattr(sys, "ps1") or sys.flags.inspect
     if returns_to_prompt or getattr(sys, "last_value", None) is not error:
         return False
-    traceback = error.__traceback__
-    return traceback is None or traceback.tb_frame not in frames.walk(sys._getframe())
+    if error.__traceback__ is None:
+        return True
+    outermost = error.__traceback__.tb_frame
+    return _is_top_of_program(outermost) and outermost not in frames.walk(sys._getframe())
+
+
+def _is_top_of_program(frame: FrameType) -> bool:
+    if frame.f_back is None:
+        return True
+    # A tool may run the program beneath frames of its own, and leave them out of the traceback.
+    module_name = frame.f_globals.get("__name__")
+    is_script = module_name == "__main__" and frame.f_code.co_name == "<module>"
+    return is_script or module_name == "runpy"
 
 
 def _skip_collsafes_frames(traceback: TracebackType | None) -> TracebackType | None:

@@ -26,8 +26,8 @@ from collsafe.integrations._shared import names
 
 _Values = dict[RunOption, Any]
 
-_left_out: weakref.WeakKeyDictionary[object, list[str]] = weakref.WeakKeyDictionary()
-"""The objects that have been dealt with, each with the warnings that are due when it trains."""
+_given_options: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
+"""The options of each guard made here. A guard that has any others is the program's own."""
 _is_engine_guarded = False
 
 
@@ -42,26 +42,36 @@ def _on_use(use: Use) -> None:
     has_guard = _entrances.guard_of(use.obj) is not None
     if use.kind is Kind.ENGINE and not has_guard and nesting.is_inside_a_block():
         return  # The program has put the engine's step into a block of its own.
-    values = options.for_guard()
+    if has_guard:
+        unwatched.drop_doubt()
+        if not use.trains:
+            return
+    values = _values()
     if not values:
         return
-    if use.obj not in _left_out:
-        _left_out[use.obj] = list(_guard(use, values))
+    # Each run is judged anew, since it may have another model, or a guard of the program's by now.
+    warnings = list(_guard(use, values))
     if use.kind is Kind.ENGINE:
         _is_engine_guarded = True
     # Lightning's own children have no group yet, and no ``RANK`` either.
     is_later_rank = use.kind is Kind.LIGHTNING and use.obj.local_rank > 0
     if use.trains and not is_later_rank:
-        for text in _left_out[use.obj]:
+        for text in warnings:
             _warn(text)
+
+
+def _values() -> _Values:
+    def warn(option: RunOption, error: ValueError) -> None:
+        _warn(f"{option.flag} has no effect: {error}")
+
+    return options.for_guard(on_bad_value=warn)
 
 
 def _guard(use: Use, values: _Values) -> Iterable[str]:
     """Guard the object with the options that can serve. Yields a warning for all others."""
     subject = f"this {type(use.obj).__name__}"
     own_guard = _entrances.guard_of(use.obj)
-    if own_guard is not None:
-        unwatched.drop_doubt()
+    if own_guard is not None and own_guard.options is not _given_options.get(use.obj):
         yield from _overruled(own_guard, values)
         return
     if _is_alone_among_ranks(use):
@@ -70,8 +80,9 @@ def _guard(use: Use, values: _Values) -> Iterable[str]:
 
     accepted: _Values = {}
     try:
+        _require_usable_job(use)
         guard(use.obj)
-    except RuntimeError as error:  # This version of the framework is not known.
+    except RuntimeError as error:  # ``guard`` raises it for a framework of an unknown version.
         yield f"{_have_no_effect(values)} on {subject}: {error}"
         return
     for option, value in values.items():
@@ -82,8 +93,21 @@ def _guard(use: Use, values: _Values) -> Iterable[str]:
         else:
             accepted[option] = value
     _try_options(use, accepted)
+    _given_options[use.obj] = _entrances.guard_of(use.obj).options
     unwatched.drop_doubt()
     yield from _unknown_names(accepted)
+
+
+def _require_usable_job(use: Use) -> None:
+    """Raise ``RuntimeError`` now if the guard's first block would, as for a job with no store."""
+    if choice.torch_world() is not None:
+        from collsafe._backends import c10d
+
+        c10d.team_for(None)
+    # Lightning has yet to make its group.
+    strategy = use.obj.strategy if use.kind is Kind.LIGHTNING else None
+    if getattr(strategy, "process_group_backend", None) == "mpi":
+        raise RuntimeError('collsafe needs a store, and torch has none with the backend "mpi".')
 
 
 def _try_options(use: Use, values: _Values) -> None:
@@ -123,8 +147,8 @@ def warn_of_own_loop() -> bool:
     """After an update: warn if no trainer or engine has made it. Returns whether that was so."""
     if _entrances.is_trainer_running() or _is_engine_guarded:
         return False
-    values = options.for_guard()
-    if values and not _settings.read().disable:
+    values = {} if _settings.read().disable else _values()
+    if values:
         site = frames.site(sys._getframe())
         lines = [f"    {_line_for_own_loop(option, value)}" for option, value in values.items()]
         _warn(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from collsafe import _run_options, _settings
@@ -28,13 +29,21 @@ def parse(option: RunOption, text: str, source: str) -> Any:
     return names.checked_signals(text, source)
 
 
-def for_guard() -> dict[RunOption, Any]:
-    """The options that are on and that ask for a guard, with what ``parse`` gives for them."""
-    values = {
-        option: parse(option, option.text(), f"The environment variable {option.variable}")
-        for option in _run_options.FOR_GUARD
-        if option.text()
-    }
+def for_guard(on_bad_value: Callable[[RunOption, ValueError], object]) -> dict[RunOption, Any]:
+    """The options that are on and that ask for a guard, with what ``parse`` gives for them.
+
+    A value that the command has accepted may be bad in a rank, as is a signal of which the launcher
+    in between would die. Such an option is left out.
+    """
+    values = {}
+    for option in _run_options.FOR_GUARD:
+        if not option.text():
+            continue
+        source = f"The environment variable {option.variable}"
+        try:
+            values[option] = parse(option, option.text(), source)
+        except ValueError as error:
+            on_bad_value(option, error)
     return {option: value for option, value in values.items() if value}
 
 

@@ -1,7 +1,11 @@
 """Tell the user if no process under the command has been a rank, and so nothing was watched.
 
-The command makes an empty file, the *doubt*. A process that joins a job removes it. Whoever still
-finds it at the command's end, and succeeds in removing it, gives the warning.
+The command opens a socket, the *doubt*, that has room for one connection and never accepts it. So
+only the first attempt to connect succeeds, and that *drops* the doubt. A process does so as it
+joins a job. Whoever can still do so at the command's end gives the warning.
+
+The socket has one of Linux's abstract names, so that nothing is left behind by a command that is
+killed. On other systems there is no doubt, and no warning.
 
 A dormant process loads this module, so it imports nothing that the interpreter has not loaded.
 """
@@ -13,46 +17,53 @@ import os
 import sys
 
 _VARIABLE = "_COLLSAFE_DOUBT"
-"""Holds the id of the command's first process and the file's path, with a colon between."""
+"""Holds the id of the command's first process and the socket's name, with a colon between."""
 _STDERR = 2
 _WARNING = (
     "collsafe: no rank was watched, since no process on this host joined a process group under "
     "collsafe. If the job did have ranks, they ran on other hosts, without the PYTHONPATH that "
-    "collsafe run sets, or in a Python that has no collsafe. Then put collsafe run inside the "
-    "launcher: srun collsafe run train.py\n"
+    "collsafe run sets, under python -I, -E or -S, or in a Python that has no collsafe. Then put "
+    "collsafe run inside the launcher: srun collsafe run train.py\n"
 )
 
 
-def raise_doubt() -> bool:
-    """Make the file. Returns False if it cannot be made, or if an outer command has made one."""
-    if _VARIABLE in os.environ:
-        return False
-    # Not by ``tempfile``, which would fix its folder before the user's script can choose one.
-    folder = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
-    path = os.path.join(folder, f"collsafe-run-{os.urandom(8).hex()}")
+def raise_doubt() -> int | None:
+    """Open the socket, and return its descriptor, which is readable once the doubt is dropped.
+
+    Returns None if it cannot be opened, or if an outer command has opened one.
+    """
+    if _VARIABLE in os.environ or sys.platform != "linux":
+        return None
+    import socket
+
+    name = f"collsafe-run-{os.urandom(8).hex()}"
     try:
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        with socket.socket(socket.AF_UNIX) as doubt:
+            doubt.bind("\0" + name)
+            doubt.listen(0)  # Linux adds one.
+            doubt.set_inheritable(True)  # A script may replace its process.
+            os.environ[_VARIABLE] = f"{os.getpid()}:{name}"
+            return doubt.detach()
     except OSError:
-        return False
-    os.environ[_VARIABLE] = f"{os.getpid()}:{path}"
-    return True
+        return None
 
 
 def _doubt() -> tuple[str, str]:
-    first_pid, _, path = os.environ.get(_VARIABLE, "").partition(":")
-    return first_pid, path
-
-
-def is_in_doubt() -> bool:
-    _, path = _doubt()
-    return os.path.exists(path)
+    first_pid, _, name = os.environ.get(_VARIABLE, "").partition(":")
+    return first_pid, name
 
 
 def drop_doubt() -> bool:
-    """Remove the file. Returns whether it was still there."""
-    _, path = _doubt()
+    """Returns whether there still was one. It never waits."""
+    _, name = _doubt()
+    if not name:
+        return False
+    import socket
+
     try:
-        os.unlink(path)
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.setblocking(False)
+            connection.connect("\0" + name)
     except OSError:
         return False
     return True

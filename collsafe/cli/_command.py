@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import select
 import shutil
 import signal
 import sys
-import time
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -48,38 +48,41 @@ def become(path: str, words: Sequence[str]) -> NoReturn:
     os.execv(_SHELL, [_SHELL, path, *words[1:]])  # A shell does this for a file with no "#!".
 
 
-def leave_observer() -> None:
+def leave_observer(doubt: int) -> None:
     """Leave a process behind that warns if the command ends before any rank has been watched.
 
     A command in Python does that by itself, but a shell or ``mpiexec`` cannot. The observer goes as
     soon as a rank is watched. It is a grandchild, so that the command finds no child to wait for.
+    It takes over ``doubt``, the descriptor from ``unwatched.raise_doubt``.
     """
     pid = os.getpid()
     started = processes.start_time(pid)
+    os.set_inheritable(doubt, False)
     if not started:
         return  # There is no way to tell the command's end.
-    child = os.fork()
+    try:
+        child = os.fork()
+    except OSError:
+        return  # The command matters more than the warning.
     if child != 0:
         with contextlib.suppress(ChildProcessError):  # The caller may be ignoring SIGCHLD.
             os.waitpid(child, 0)
         return
     try:
         if os.fork() == 0:
-            _observe(pid, started)
+            _observe(pid, started, doubt)
     finally:
         os._exit(0)
 
 
-def _observe(pid: int, started: str) -> None:
+def _observe(pid: int, started: str, doubt: int) -> None:
     # Another process may be waiting for one of these files to be closed.
-    os.closerange(0, _STDERR)
-    for name in os.listdir("/proc/self/fd"):
-        if int(name) > _STDERR:
-            os.closerange(int(name), int(name) + 1)
-    # A command that is stopped early has not failed to start its ranks.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *arguments: unwatched.drop_doubt())
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor not in (_STDERR, doubt):
+            os.closerange(descriptor, descriptor + 1)
 
-    while unwatched.is_in_doubt() and not processes.is_gone(pid, started):
-        time.sleep(_POLL_SECONDS)
+    while not processes.is_gone(pid, started):
+        is_dropped, _, _ = select.select([doubt], [], [], _POLL_SECONDS)
+        if is_dropped:
+            return
     unwatched.warn_if_in_doubt()

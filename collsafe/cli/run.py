@@ -29,6 +29,7 @@ SUMMARY = (
 )
 
 _FOLDER_FOR_PATH = os.path.join(os.path.dirname(_program.__file__), "on_path")
+_SWITCH_VALUES = ("yes", "no", "true", "false", "on", "off", "1", "0")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,23 +64,22 @@ def _checked_text(option: RunOption, text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
     if option.kind == "DURATION":
         return str(value)
-    if option.kind == "DIR" and value:
-        # The ranks may change their folder.
-        return os.path.abspath(os.path.expanduser(text.strip()))
     return text
 
 
 def execute(arguments: argparse.Namespace) -> int:
     """Returns 0, or 1 if the script raised. The script's own ``SystemExit`` passes through."""
     parser = arguments.parser
+    _take_up_rest_of_lists(arguments)
+    _refuse_value_of_switch(arguments)
     name, *rest = _script.words_of(arguments)
     _export_options(arguments)
     try:
-        _settings.read()
-        options.for_guard()
+        _pin_journal()
         _specs.from_environment()
     except ValueError as error:
         parser.error(str(error))
+    options.for_guard(on_bad_value=lambda option, error: parser.error(str(error)))
 
     if arguments.is_module:
         words = [name, *arguments.for_script, *rest]
@@ -93,13 +93,43 @@ def execute(arguments: argparse.Namespace) -> int:
     _run_command([name, *rest, *arguments.for_script], parser)
 
 
+def _take_up_rest_of_lists(arguments: argparse.Namespace) -> None:
+    """The shell splits ``--skip oom, nonfinite``, and the second item passes for the command."""
+    while not arguments.is_module and len(arguments.command) > 1:
+        word = arguments.command[0]
+        open_lists = [
+            option
+            for option in _run_options.OPTIONS
+            if option.is_list and "".join(getattr(arguments, option.name) or ()).endswith(",")
+        ]
+        if not open_lists or word == "--" or _is_script(word) or _command.find(word):
+            return
+        arguments.parser.parse_args([open_lists[0].flag, *arguments.command], arguments)
+
+
+def _refuse_value_of_switch(arguments: argparse.Namespace) -> None:
+    """``--rescue yes train.py`` would run the command ``yes``, which never ends."""
+    word, *rest = _script.words_of(arguments)
+    if not rest or word.lower() not in _SWITCH_VALUES:
+        return
+    for option in _run_options.OPTIONS:
+        if option.kind == "SWITCH" and getattr(arguments, option.name):
+            arguments.parser.error(f"{option.flag} takes no value, so leave out {word!r}.")
+
+
 def _export_options(arguments: argparse.Namespace) -> None:
     """Set the variable of each option that was given. Lists add up, and else the last counts."""
     for option in _run_options.OPTIONS:
         texts = [text for text in getattr(arguments, option.name) or () if text]
         if texts:
-            is_list = option.kind in ("ERRORS", "SIGNALS")
-            os.environ[option.variable] = ",".join(texts) if is_list else texts[-1]
+            os.environ[option.variable] = ",".join(texts) if option.is_list else texts[-1]
+
+
+def _pin_journal() -> None:
+    """Make the journal's path absolute, since a launcher or a rank may change its folder."""
+    folder = _settings.read().journal
+    if folder:
+        os.environ["COLLSAFE_JOURNAL"] = os.path.abspath(os.path.expanduser(folder))
 
 
 def _is_script(name: str) -> bool:
@@ -143,12 +173,16 @@ def _run_here(main: Callable[[], None]) -> int:
 def _run_command(words: list[str], parser: argparse.ArgumentParser) -> NoReturn:
     path = _command.find(words[0])
     if path is None:
-        parser.error(f"there is no file or command {words[0]!r}.")
+        parser.error(
+            f"there is no file or command {words[0]!r}. If it is an item of an option's list, "
+            "put a comma before it: --skip oom,nonfinite"
+        )
     _injector.pass_on_faults()
     if not _settings.latest.disable:
         _cover_children()
-        if unwatched.raise_doubt():
-            _command.leave_observer()
+        doubt = unwatched.raise_doubt()
+        if doubt is not None:
+            _command.leave_observer(doubt)
     try:
         _command.become(path, words)
     except OSError as error:

@@ -110,6 +110,46 @@ def test_a_programs_own_hook_for_errors_changes_nothing_and_a_call_of_it_ends_no
         assert "only printed" not in result.stdout
 
 
+def test_an_error_that_a_tool_has_caught_and_kept_ends_no_job(tmp_path):
+    script = f"""{WORK}
+    def as_pytest_does():
+        try:
+            raise KeyError("expected")
+        except KeyError as error:
+            sys.last_value = error
+    init_process_group("gloo")
+    dist.barrier()
+    if dist.get_rank() == 1:
+        as_pytest_does()
+    else:
+        import time
+        time.sleep(2)  # Stands for writing the results, while the peer exits.
+    """
+    command = *RUN, warm.python(), write_script(tmp_path, script)
+    for result in run_bare(*command, python=sys.executable):
+        assert (result.returncode, noise(result.stderr)) == (0, [])
+
+
+def test_a_job_whose_store_cannot_serve_runs_on(tmp_path):
+    script = f"""{WORK}
+    inner, rank, size = next(dist.rendezvous("env://"))
+    def passed_on(name):
+        return lambda self, *arguments: getattr(inner, name)(*arguments)
+    methods = {{name: passed_on(name) for name in ("set", "get", "add", "wait", "check")}}
+    own = type("Shelf", (dist.Store,), methods)()
+    init_process_group("gloo", store=own, rank=rank, world_size=size)
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    print(total.item())
+    destroy_process_group()
+    """
+    first, second = run_bare(*RUN, write_script(tmp_path, script))
+    for result in (first, second):
+        assert (result.returncode, noise(result.stdout)) == (0, ["2.0"]), result.stderr
+    (warning,) = noise(first.stderr + second.stderr)
+    assert "the job runs on, but is not watched" in warning and "a Shelf, lacks" in warning
+
+
 @pytest.mark.parametrize(
     ("mode", "text", "codes"),
     [

@@ -13,7 +13,7 @@ import collsafe
 from collsafe._program import startup
 
 from . import test_trainer_stacks
-from .support import batch, fails, make_model
+from .support import batch, fails, make_model, store
 from .sweep import train_unguarded
 from .test_guard_deepspeed import ZeroWithLoss
 from .test_guard_trainer import Items, make_trainer, state
@@ -57,7 +57,7 @@ def test_a_trainer_skips(way, shared_tmp_path, caplog):
         trainer.add_callback(pickle.loads(pickle.dumps(callback)))
     trainer.train()
     assert state(trainer) == trained_without_second_window(shared_tmp_path)
-    assert_logged(caplog, SKIPPED)
+    assert_logged(caplog, SKIPPED, "collsafe: that has cost 2 batches")
 
 
 def test_a_trainer_retries_an_error_that_the_program_defines_late(rank, shared_tmp_path, caplog):
@@ -105,6 +105,18 @@ def test_a_trainer_stops_on_one_ranks_signal(rank, shared_tmp_path):
     with pytest.raises(SystemExit, match=str(128 + signal.SIGUSR1)):
         trainer.train()
     assert (shared_tmp_path / "checkpoint-1/trainer_state.json").exists()
+
+
+@pytest.mark.inject("oom@backward:rank=1,step=2")
+def test_a_signal_that_torchrun_would_die_of_is_left_out(
+    rank, shared_tmp_path, caplog, monkeypatch
+):
+    as_under_run(stop_on="usr1", skip="oom")
+    trainer = make_trainer(shared_tmp_path, Items(range(12)))
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    trainer.train()
+    assert trainer.state.log_history[0]["skips"] == 1
+    assert caplog.text.count("--stop-on has no effect: stop_on cannot wait") == (rank == 0)
 
 
 @pytest.mark.slow
@@ -170,6 +182,41 @@ def test_lightning_skips_and_leaves_out_the_option_that_cannot_serve(caplog):
     weights = fit([0, 1, 2], is_manual=True)
     assert_logged(caplog, "collsafe: --retry has no effect on this Trainer: guard cannot", SKIPPED)
     assert weights == fit([0, 2])
+
+
+def test_each_fit_of_one_trainer_is_judged_by_its_own_module(caplog):
+    def fit_twice():
+        trainer = lightning.Trainer(**ON_BOTH_RANKS)
+        first = fit([0], trainer)
+        trainer.fit_loop.max_epochs += 1
+        return first, fit([0], trainer, is_manual=True)
+
+    unguarded = fit_twice()
+    as_under_run(retry="oom")
+    assert fit_twice() == unguarded
+    assert_logged(caplog, "collsafe: --retry has no effect on this Trainer: guard cannot")
+
+
+@pytest.mark.parametrize("is_foreseen", [False, True])
+def test_a_trainer_in_a_job_with_no_usable_store_is_left_alone(is_foreseen, rank, caplog):
+    as_under_run(skip="oom")
+    backend = "mpi" if is_foreseen else "gloo"  # Lightning keeps the group that it finds.
+    if not is_foreseen:
+        inner = store()
+
+        def passed_on(name):
+            return lambda self, *arguments: getattr(inner, name)(*arguments)
+
+        methods = {name: passed_on(name) for name in ("set", "get", "add", "wait", "check")}
+        own = type("Shelf", (dist.Store,), methods)()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", store=dist.PrefixStore("own", own), rank=rank, world_size=2)
+        caplog.clear()
+    strategy = lightning.strategies.DDPStrategy(process_group_backend=backend)
+    trainer = lightning.Trainer(**ON_BOTH_RANKS | {"strategy": strategy})
+    fit([0, 1], trainer)
+    assert trainer.global_step == 2
+    assert_logged(caplog, "collsafe: --skip has no effect on this Trainer: collsafe needs")
 
 
 @pytest.mark.inject("oom@backward:rank=1,step=1")

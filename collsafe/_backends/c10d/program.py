@@ -27,6 +27,7 @@ from collsafe._runtime import ending, orphans
 from collsafe._runtime.link_errors import link_error
 from collsafe._runtime.signals import sigterm
 from collsafe._runtime.team import JobEnded
+from collsafe._settings import log
 from collsafe._store import start_watch, whole_program
 from collsafe._torch import internals
 from collsafe._torch.device import settings
@@ -70,7 +71,15 @@ def watch(timeout: float, is_strict: bool) -> None:
 
 
 def _start_watching(timeout: float, is_strict: bool) -> None:
-    team = team_for(None)
+    try:
+        team = team_for(None)
+    except RuntimeError as refusal:
+        if current_job() is not None:
+            raise
+        # No job can be made, as with a group that has no store. The program does not need one.
+        if dist.get_rank() == 0:
+            log.warning("collsafe: the job runs on, but is not watched: %s", refusal)
+        return
     if not isinstance(team, TorchTeam):
         return  # This process is on its own.
     team.record.counting = True
