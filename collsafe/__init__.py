@@ -12,6 +12,7 @@ from collsafe.errors import (
     NonFiniteError,
     RankError,
     RankLostError,
+    SpikeError,
     StallError,
 )
 from collsafe.finite import check_finite
@@ -29,6 +30,7 @@ __all__ = [
     "NonFiniteError",
     "RankError",
     "RankLostError",
+    "SpikeError",
     "StallError",
     "Step",
     "Watchdog",

@@ -117,3 +117,7 @@ class RankLostError(RankError):
 
 class NonFiniteError(RankError):
     """A value holds NaN or an infinity."""
+
+
+class SpikeError(RankError):
+    """A finite value, such as a loss, lies far above its recent history."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from collsafe._protocol.messages import Cause, Member, Scalar, Verdict
 from collsafe._protocol.text import MAX_MESSAGE, MAX_TRACEBACK, clip
-from collsafe.errors import NonFiniteError, RankError
+from collsafe.errors import NonFiniteError, RankError, SpikeError
 
 __protected__ = True
 
@@ -94,7 +94,8 @@ def causes_of(error: BaseException, rank: int, host: str) -> tuple[Cause, ...]:
 
     message = clip(message_of(error), MAX_MESSAGE)
     traceback_text = _format_traceback(error, message)
-    if type(error) is NonFiniteError and error.ranks == [rank]:
+    is_of_a_check = type(error) is NonFiniteError or type(error) is SpikeError
+    if is_of_a_check and isinstance(error, RankError) and error.ranks == [rank]:
         # This error's message names the rank, for use outside a block. A report names the ranks
         # itself and shows equal failures once, so the cause takes the message without the rank.
         without_rank = clip(error.failures[0].message, MAX_MESSAGE)

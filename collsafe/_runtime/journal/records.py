@@ -34,6 +34,7 @@ _KINDS_BY_ERROR_CLASS = {
     "StallError": "stall",
     "RankLostError": "lost",
     "NonFiniteError": "nonfinite",
+    "SpikeError": "spike",
 }
 _MAX_LINE_CHARACTERS = 1000
 _MAX_TRACEBACK_CHARACTERS = 16_000

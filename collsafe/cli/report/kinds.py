@@ -52,6 +52,7 @@ _KINDS = {
     "retry": Kind(Role.FAILURE, Tone.RETRY, "Retried"),
     "skip": Kind(Role.FAILURE, Tone.SKIP, "Skipped"),
     "nonfinite": Kind(Role.FAILURE, Tone.SKIP, "NaN or Inf"),
+    "spike": Kind(Role.FAILURE, Tone.SKIP, "Spike"),
     "error": Kind(Role.FAILURE, Tone.ERROR, "Error"),
     "lost": Kind(Role.FAILURE, Tone.ERROR, "Lost rank"),
     "stall": Kind(Role.FAILURE, Tone.ERROR, "Stall"),

@@ -164,7 +164,7 @@ class Tally:
             self.endings[record.kind, how] = record
 
     def _add_incident(self, record: Record) -> None:
-        was_raised = record.kind in ("error", "nonfinite", "stall", "divergence")
+        was_raised = record.kind in ("error", "nonfinite", "spike", "stall", "divergence")
         is_latest = self.last_error is None or record.time >= self.last_error.time
         if was_raised and is_latest and not record.ended:
             self.last_error = record

@@ -20,6 +20,7 @@ from collsafe._runtime import signals
 SHORT_NAMES = {
     "oom": "torch.OutOfMemoryError",
     "nonfinite": "collsafe.NonFiniteError",
+    "spike": "collsafe.SpikeError",
 }
 """The errors that have a short name, each with the name of its class in a program."""
 
