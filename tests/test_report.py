@@ -270,6 +270,22 @@ def test_a_rank_that_the_jobs_signal_has_ended_first_is_not_lost(tmp_path, capsy
     assert only_job(tmp_path, capsys, *late_signal, lost)["outcome"] == "failed"
 
 
+def test_a_failure_counts_though_a_clock_is_far_ahead(tmp_path, capsys):
+    error = line(kind="error", ended=True, rank=0)
+    ahead = {"rank": 1, "world_size": 2, "ranks": [], "hosts": []}
+    lines = [
+        *life("a", "g", "error", cause="KeyError"),
+        line(kind="start", time=START + 100, **ahead),
+        line(kind="exit", time=START + 150, how="finished", **ahead),
+    ]
+    assert only_job(tmp_path, capsys, *lines, error)["outcome"] == "failed"
+
+
+def test_ranks_without_records_are_told_of(tmp_path, capsys):
+    write(tmp_path / "a.jsonl", *life("a", "gg", world_size=8))
+    assert "6 of its 8 ranks left no records here" in report(capsys, tmp_path)
+
+
 def test_a_rank_with_no_last_record_is_named(tmp_path, capsys):
     job = only_job(tmp_path, capsys, *life("a", "fgh", "signal", silent=[2], cause="SIGTERM"))
     assert (job["outcome"], job["silent_ranks"], job["silent_hosts"]) == ("terminated", [2], ["h"])
@@ -379,6 +395,29 @@ def test_the_first_lines_tell_of_each_job_and_of_the_host(tmp_path, capsys):
 
 def test_no_host_is_blamed_for_the_programs_error(tmp_path, capsys):
     assert "Take out" not in report(capsys, night(tmp_path, "error", "KeyError"))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "ranks", "message", "is_taken_out"),
+    [
+        ("efgh", [2] * 5, "the process is gone", False),  # It may be that rank's data.
+        ("efgh", [2] * 5, "CUDA error: an illegal memory access was encountered", False),
+        ("efgh", [2] * 5, "CUDA error: uncorrectable ECC error encountered", True),
+        ("gggg", [0, 1, 2, 3, 1], "the process is gone", False),  # It has run nowhere else.
+        ("efgg", [2, 3, 2, 3, 2], "the process is gone", True),
+    ],
+)
+def test_restarts_in_one_place_do_not_tell_the_host_from_the_program(
+    hosts, ranks, message, is_taken_out, tmp_path, capsys
+):
+    for number, rank in enumerate(ranks):
+        job = f"a.{number}"
+        end = line(kind="lost", job=job, ranks=[rank], hosts=["g"], message=message, ended=True)
+        write(tmp_path / f"{job}.jsonl", *life(job, hosts, "error", silent=[rank]), end)
+    for host in "uvwxyz":
+        other = line(kind="start", job=host, host=host, hosts=[], program="other.py")
+        write(tmp_path / f"{host}.jsonl", other)
+    assert ("Take out g:" in report(capsys, tmp_path)) == is_taken_out
 
 
 def test_warnings_are_listed_and_are_no_failures(tmp_path, capsys):

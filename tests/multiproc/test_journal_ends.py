@@ -4,11 +4,15 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
+import torch
 
+import collsafe
 from collsafe.cli import main
+from collsafe.cli.status import states
 
 from .. import warm
 from .support import run, run_bare, start, torchrun, write_script
@@ -16,7 +20,7 @@ from .test_journal import records
 from .test_selftest import mpiexec
 
 LOOP = """
-    import os, signal, sys, torch, torch.distributed as dist, collsafe
+    import os, pathlib, signal, sys, time, torch, torch.distributed as dist, collsafe
     mode, rank = sys.argv[1], int(os.environ.get("RANK", 0))
     is_last = rank == int(os.environ.get("WORLD_SIZE", 1)) - 1
     model = torch.nn.Linear(2, 1)
@@ -54,8 +58,18 @@ LOOP = """
                 optimizer.zero_grad()
     if dist.is_initialized():
         dist.destroy_process_group()
+    def has_left(path):
+        return f"-rank{rank}-" in path.name and '"how": "left"' in path.read_text()
+
+    if mode.startswith("late"):  # DDP still holds the group, so a monitor has to notice its end.
+        while not any(map(has_left, pathlib.Path(os.environ["COLLSAFE_JOURNAL"]).glob("*.jsonl"))):
+            time.sleep(0.05)
     if mode == "late error" and is_last:
         raise ValueError("after the loop")
+    if mode == "late exit":
+        raise SystemExit(4)
+    if mode == "late kill" and is_last:
+        os.kill(os.getpid(), signal.SIGKILL)
 """
 
 ALONE = """
@@ -106,8 +120,10 @@ ENDS = {
     "SIGKILL": ([("error", "RankLostError", None)], "failed", "saved", "by rank 1: RankLostError"),
     "bad save": ([("error", "KeyError", None)] * 2, "failed", "failed", "SAVE FAILED: "),
     "late error": ([FINISHED, ("error", "ValueError", None)], "failed", None, "after step 4, by"),
+    "late exit": ([("exit", "SystemExit", None)] * 2, "exited", None, "status was not seen"),
+    "late kill": ([FINISHED, ("left", "", None)], "unknown", None, "after that is not on record"),
 }
-OFTEN_RUN = ("well", "SIGTERM", "exit", "bad save")
+OFTEN_RUN = ("well", "SIGTERM", "exit", "bad save", "late exit")
 
 
 @pytest.mark.parametrize(
@@ -151,6 +167,73 @@ def test_a_running_job_is_told_from_a_killed_one(tmp_path, capsys):
         os.kill(pid, signal.SIGKILL)
         process.wait(60)
     assert [job["outcome"] for job in told(tmp_path, capsys)[0]] == ["killed"]
+
+
+def test_a_stuck_job_is_told_from_a_running_one(tmp_path, capsys):
+    wait = "print(os.getpid(), flush=True); threading.Event().wait(120)"
+    script = write_script(tmp_path, ALONE.format(wait, "main()"))
+    with start(script, python=warm.python(), COLLSAFE_JOURNAL=tmp_path) as process:
+        pid = int(process.stdout.readline())
+        try:
+            deadline = time.monotonic() + 60
+            while not states(tmp_path):
+                assert time.monotonic() < deadline
+            os.kill(pid, signal.SIGSTOP)
+            (job,), text = told(tmp_path, capsys)
+        finally:
+            os.kill(pid, signal.SIGKILL)
+        process.wait(60)
+    assert job["outcome"] == "stuck" and "Still alive, but stuck" in text
+
+
+def test_a_single_process_writes_its_totals_as_it_goes(tmp_path):
+    steps = (
+        "collsafe._protocol.timing.TOTALS_INTERVAL = 0\n"
+        "        for _ in range(3):\n"
+        "            with collsafe.agreed(): pass\n"
+        "        os._exit(0)"
+    )
+    script = write_script(tmp_path, ALONE.format(steps, "main()"))
+    result = run(script, python=warm.python(), COLLSAFE_JOURNAL=tmp_path)
+    assert max(record["steps"] for record in records(tmp_path, but=())) == 4, result.stderr
+
+
+@pytest.mark.parametrize(
+    "seconds", [1.2, pytest.param(600, marks=pytest.mark.slow)], ids=["slow disk", "hung disk"]
+)
+def test_the_last_record_waits_for_the_disk_but_not_for_ever(seconds, tmp_path):
+    script = f"""
+        import threading, time, collsafe
+        from collsafe._runtime.journal import file
+        with collsafe.agreed():
+            pass
+
+        def open_slowly(*args):
+            time.sleep({seconds})
+            return open(*args)
+
+        def refuse(thread):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+
+        file.open = open_slowly
+        threading.Thread.start = refuse  # As in the exit hooks of Python 3.12.
+    """
+    result = run(write_script(tmp_path, script), python=warm.python(), COLLSAFE_JOURNAL=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert exits(tmp_path) == ([FINISHED] if seconds < 2 else [])
+
+
+def test_a_forked_child_does_not_speak_for_its_parent(tmp_path):
+    fork = (
+        "if not os.fork():\n"
+        "            with collsafe.agreed(): pass\n"
+        "            sys.exit(5)\n"
+        "        os.wait()"
+    )
+    script = write_script(tmp_path, ALONE.format(fork, "main()"))
+    run(script, python=warm.python(), COLLSAFE_JOURNAL=tmp_path)
+    assert [record["kind"] for record in records(tmp_path, but=["totals"])] == ["start", "exit"]
+    assert exits(tmp_path) == [FINISHED]
 
 
 def test_a_child_of_multiprocessing_records_its_error(tmp_path, capsys):
@@ -207,3 +290,22 @@ def test_on_mpi(ending, tmp_path, monkeypatch):
     result = mpiexec(write_script(tmp_path, script))
     expected = FINISHED if ending == "pass" else ("exit", "SystemExit", 3)
     assert exits(tmp_path) == [expected] * 2, result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2, timeout=200)
+@pytest.mark.inject("oom@backward:rank=1,step=3")
+@pytest.mark.filterwarnings("ignore")
+def test_deepspeeds_own_number_of_the_step():
+    pytest.importorskip("deepspeed")
+    from .test_guard_deepspeed import ZeroWithLoss
+
+    stack, told_of = ZeroWithLoss(1), []
+    collsafe.guard(stack.model, skip=torch.OutOfMemoryError, on_incident=told_of.append)
+    for number in range(6):
+        stack.whole_step(number)
+    # Micro-batch 3 is in the second window, which DeepSpeed logs as step 2.
+    found = [(record["kind"], record["step"], record["trainer_step"]) for record in told_of]
+    everyones = [None, None]
+    torch.distributed.all_gather_object(everyones, found)
+    assert everyones[0] + everyones[1] == [("skip", 1, 2)]

@@ -62,6 +62,8 @@ def join(job: str, rank: int, size: int) -> None:
     if earlier.pid == os.getpid() and earlier.ending is None:
         # The process has run blocks by itself, or on another back end, and now goes on in this job.
         _write_exit(earlier, endings.FINISHED, continued_as=job)
+    elif earlier.pid == os.getpid() and earlier.ending == endings.LEFT:
+        _write_exit(earlier, endings.FINISHED)  # Its program has gone on to make another group.
     _begin_run(RunHistory(job, rank, size))
     _open_file(_history)
 
@@ -92,6 +94,8 @@ def run() -> RunHistory:
 
 def _begin_run(history: RunHistory) -> None:
     global _history
+    if _history.file is not None and _history.pid == os.getpid():
+        _history.file.close()
     _history = history
     _close_at_exit(history.pid)
 
@@ -119,6 +123,8 @@ def begin_step(number: int | None = None, trainer_step: int | None = None) -> bo
     history.step_number = history.finished_steps if number is None else number
     history.lost_since = time.monotonic()
     history.shapes = {}
+    if history.lost_since - history.totalled_at > timing.TOTALS_INTERVAL:
+        _write_totals()  # A single process has no monitor that would.
     return True
 
 
@@ -266,6 +272,8 @@ def _open_file(history: RunHistory) -> JournalFile | None:
     if not folder:
         return None
     if history.file is None or history.file.folder != folder:
+        if history.file is not None:
+            history.file.close()
         history.file = JournalFile(folder, socket.gethostname(), history.rank)
         if history.is_job:
             _watch_for_end(history)
@@ -325,14 +333,12 @@ def close(error: BaseException | None, forced_by: str = "") -> None:
     else:
         ending = history.ending_without_error()
 
-    if history.ending is not None:
-        # A program goes on after ``destroy_process_group``, and may yet fail.
-        is_failure = ending not in (endings.FINISHED, endings.UNSEEN_EXIT)
-        if history.ending != endings.FINISHED or not is_failure:
-            return
-    if history.fatal is None:
-        _record_last_error(ending, history.rank)
-    _write_exit(history, history.explain(ending, was_terminated=sigterm.has_come()))
+    with history.closing:
+        if not history.is_news(ending):
+            return  # This is called as the process group ends, and again as the process does.
+        if history.fatal is None:
+            _record_last_error(ending, history.rank)
+        _write_exit(history, history.explain(ending, was_terminated=sigterm.has_come()))
 
 
 def _record_last_error(ending: Ending, rank: int) -> None:
@@ -350,12 +356,15 @@ def _record_last_error(ending: Ending, rank: int) -> None:
 def terminated() -> None:
     """Write the last records, since SIGTERM is about to end the process."""
     history = run()
-    if history.ending is not None:
-        return
-    ending = history.explain(endings.TERMINATED, was_terminated=True)
-    if history.rank == 0 and ending == endings.TERMINATED:
-        record("end", cause=ending.cause, message=ending.message, ended=True, how=ending.how.value)
-    _write_exit(history, ending)
+    with history.closing:
+        if history.ending is not None:
+            return
+        ending = history.explain(endings.TERMINATED, was_terminated=True)
+        if history.rank == 0 and ending == endings.TERMINATED:
+            record(
+                "end", cause=ending.cause, message=ending.message, ended=True, how=ending.how.value
+            )
+        _write_exit(history, ending)
 
 
 def _write_exit(history: RunHistory, ending: Ending, **fields: Any) -> None:
@@ -363,6 +372,8 @@ def _write_exit(history: RunHistory, ending: Ending, **fields: Any) -> None:
     if history.file is not None and history.is_job:
         _append(history, records.totals(history), is_final=True)
         _append(history, records.exit(history, ending) | fields, is_final=True)
+        if ending.how is not How.LEFT:
+            history.file.wait_for_last_lines()
 
 
 @functools.cache

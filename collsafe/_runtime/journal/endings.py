@@ -21,6 +21,8 @@ class How(str, enum.Enum):
     """The values of a record's field ``how``."""
 
     FINISHED = "finished"
+    LEFT = "left"
+    """The rank has destroyed its process group with no error, and its program goes on."""
     ERROR = "error"
     SIGNAL = "signal"
     EXIT = "exit"
@@ -46,6 +48,7 @@ class Ending:
 
 
 FINISHED = Ending(How.FINISHED)
+LEFT = Ending(How.LEFT)
 UNSEEN_EXIT = Ending(How.EXIT, "SystemExit")
 """The program has left before its last line, and collsafe did not get to see the status."""
 TERMINATED = Ending(How.SIGNAL, "SIGTERM", "the job was sent SIGTERM")

@@ -1,12 +1,14 @@
 """Append to a process's own file of the journal. Whatever the disk does, training goes on.
 
 A write can hang, as on a network file system. So lines are queued, and a thread writes them. The
-caller waits only briefly for that thread, and no second one starts while it is stuck.
+caller waits only briefly for that thread, and not at all while it is stuck. The thread lasts as
+long as the file, since from Python 3.12 on an exit hook cannot start one.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import enum
 import json
 import os
@@ -27,6 +29,8 @@ _RESERVED_BYTES = 1 * _MIB
 """Room beyond the limit, for the records of the job's end."""
 _MAX_TRACEBACKS_PER_PLACE = 10
 _MAX_QUEUED_LINES = 1000
+_LAST_LINES_WAIT = 3 * timing.FLUSH_WAIT
+"""A job whose last lines are lost looks as if it was killed, so a slow disk gets more time."""
 
 
 class _Trouble(enum.Enum):
@@ -49,10 +53,17 @@ class JournalFile:
         self._counts: collections.Counter[tuple[object, ...]] = collections.Counter()
         """How many records there have been of each kind, cause and place."""
         self._queue: collections.deque[bytes] = collections.deque(maxlen=_MAX_QUEUED_LINES)
-        self._writing = threading.Lock()
-        """Held for the one thread that writes, and that may be stuck in the file system."""
+        self._changed = threading.Condition()
+        """Guards the queue and the two flags."""
+        self._is_busy = False
+        """Whether a line is queued or is being written."""
+        self._is_closed = False
         self._may_end_in_mid_line = False
         self._warned_of: dict[_Trouble, object] = {}
+
+        self._writer = threading.Thread(target=self._serve, name="collsafe-journal", daemon=True)
+        with contextlib.suppress(RuntimeError):  # The interpreter may be shutting down already.
+            self._writer.start()
 
     def append(self, record: Mapping[str, object], *, is_final: bool) -> None:
         """Add a record. One that ``is_final`` keeps its traceback, and may use the reserved room.
@@ -75,37 +86,46 @@ class JournalFile:
             )
             return
         self._bytes_accepted += len(line)
-        self._queue.append(line)
-        self._start_writer()
+        self._send(line)
 
-    def _start_writer(self) -> None:
-        """Have the queue written, and wait briefly for that."""
-        if not self._writing.acquire(blocking=False):
-            return  # The thread that is writing will find the new line.
-        try:
-            writer = threading.Thread(
-                target=self._write_queue, name="collsafe-journal", daemon=True
-            )
-            writer.start()
-        except RuntimeError:  # No thread can start once the interpreter is shutting down.
-            self._write_queue()
-        else:
-            writer.join(timing.FLUSH_WAIT)
+    def wait_for_last_lines(self) -> None:
+        """Give the queued lines some time to be written, since the process may be about to end."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._is_busy, _LAST_LINES_WAIT)
 
-    def _write_queue(self) -> None:
-        """Write all queued lines. The caller holds ``_writing``, and this method releases it."""
-        while True:
-            try:
-                while self._queue:
-                    self._write_line(self._queue.popleft())
-            finally:
-                self._writing.release()
+    def close(self) -> None:
+        """Let the thread end, once it has written the queued lines."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
 
-            # A line may have come between the last look at the queue and the release.
+    def _send(self, line: bytes) -> None:
+        """Have the line written, and wait briefly for that unless the thread is behind."""
+        if self._writer.ident is None:
+            self._write_line(line)  # The thread could not start.
+            return
+        with self._changed:
+            if self._is_closed:
+                return
+            was_busy = self._is_busy
+            self._is_busy = True
+            self._queue.append(line)
+            self._changed.notify_all()
+            if not was_busy:
+                self._changed.wait_for(lambda: not self._is_busy, timing.FLUSH_WAIT)
+
+    def _serve(self) -> None:
+        while (line := self._next_line()) is not None:
+            self._write_line(line)
+
+    def _next_line(self) -> bytes | None:
+        """Wait for a line. None if the file is closed and has none left."""
+        with self._changed:
             if not self._queue:
-                return
-            if not self._writing.acquire(blocking=False):
-                return
+                self._is_busy = False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._queue or self._is_closed)
+            return self._queue.popleft() if self._queue else None
 
     def _write_line(self, line: bytes) -> None:
         if self._may_end_in_mid_line:

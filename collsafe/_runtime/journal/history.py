@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 
 from collsafe._protocol import timing
@@ -49,6 +50,8 @@ class RunHistory:
         """When the totals were last due."""
 
         # The end
+        self.closing = threading.RLock()
+        """Held while the end is recorded. A monitor may do that just as an exit hook does."""
         self.main_frame: MainFrame | None = None
         self.fatal: Ending | None = None
         """The failure that has ended the job, whatever the program does about it."""
@@ -89,9 +92,22 @@ class RunHistory:
 
     def ending_without_error(self) -> Ending:
         """How the program has ended, given that no uncaught error is to be seen."""
-        if self.main_frame is not None and self.main_frame.was_left_early():
+        if self.main_frame is None:
+            return endings.FINISHED
+        if self.main_frame.is_running():
+            return endings.LEFT
+        if self.main_frame.was_left_early():
             return self.exit_request or endings.UNSEEN_EXIT
         return endings.FINISHED
+
+    def is_news(self, ending: Ending) -> bool:
+        """Whether ``ending`` says more than the last ``exit`` record, if there is one."""
+        if self.ending is None:
+            return True
+        if self.ending.how is How.LEFT:
+            return ending.how is not How.LEFT
+        has_seemed_sound = self.ending.how in (How.FINISHED, How.STOPPED)
+        return ending.how is How.ERROR and (has_seemed_sound or self.ending == endings.UNSEEN_EXIT)
 
     def explain(self, ending: Ending, *, was_terminated: bool) -> Ending:
         """The reason behind ``ending``, such as the signal for which the program has exited."""

@@ -43,10 +43,14 @@ class MainFrame:
     def __init__(self) -> None:
         self._frame = next(filter(_runs_program, _main_stack()), None)
 
+    def is_running(self) -> bool:
+        """Whether the program is known not to have ended yet."""
+        return self._frame in _main_stack()
+
     def was_left_early(self) -> bool:
-        """Whether an exception has ended the program. False while the program is running."""
+        """Whether an exception has ended the program, which is no longer running."""
         frame = self._frame
-        if frame is None or frame in _main_stack():
+        if frame is None:
             return False
         last_instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
         return not last_instruction.startswith("RETURN_")

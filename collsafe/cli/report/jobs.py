@@ -60,6 +60,10 @@ class Job:
     silent_ranks: list[int]
     """The few ranks that were killed outright, in a job whose other ranks have recorded an end."""
     silent_hosts: list[str]
+    has_left_group: bool
+    """Whether all ranks have destroyed their group with no error, and not all have ended since."""
+    unheard_ranks: int
+    """How many ranks have no start on record, though others have."""
     rescue: Save | None
     """The last of ``saves``."""
     saves: list[Save]
@@ -97,6 +101,7 @@ def describe(tally: Tally, ending: Ending, seconds_lost: float) -> Job:
         for record in tally.saves
     ]
     silent_ranks = outcomes.ranks_without_exit(tally)
+    has_left_group = bool(outcomes.ranks_that_went_on(tally)) and not silent_ranks
     is_few = 2 * len(silent_ranks) <= len(tally.processes)
     if not is_few or ending.outcome not in (Outcome.KILLED, Outcome.TERMINATED):
         silent_ranks = []
@@ -117,6 +122,8 @@ def describe(tally: Tally, ending: Ending, seconds_lost: float) -> Job:
         exit_status=ending.status,
         silent_ranks=silent_ranks,
         silent_hosts=sorted({tally.hosts[rank] for rank in silent_ranks if rank in tally.hosts}),
+        has_left_group=has_left_group and ending.record is None,
+        unheard_ranks=max(0, tally.world_size - len(tally.processes)) if tally.processes else 0,
         rescue=all_saves[-1] if all_saves else None,
         saves=all_saves,
         warnings=[event(record) for record in tally.warnings],

@@ -10,7 +10,7 @@ from pathlib import Path
 from collsafe._protocol import timing
 from collsafe._runtime import processes
 from collsafe.cli import status
-from collsafe.cli.report.outcomes import Outcome, ranks_without_exit
+from collsafe.cli.report.outcomes import Outcome, ranks_that_went_on, ranks_without_exit
 from collsafe.cli.report.tally import Process, Tally
 from collsafe.cli.status.jobs import JobState
 
@@ -33,9 +33,14 @@ class Liveness:
     def outcome(self, job: Tally, folder: Path) -> Outcome:
         """``folder`` has the job's files."""
         gone = [_is_gone(job.processes[rank]) for rank in ranks_without_exit(job)]
-        if gone and all(gone):
+        went_on = [job.processes[rank] for rank in ranks_that_went_on(job) if rank in job.processes]
+        if not gone:
+            # Without a group a rank writes no totals, and ``os._exit`` is a common way to end.
+            is_running = False in map(_is_gone, went_on)
+            return Outcome.RUNNING if is_running else Outcome.UNKNOWN
+        if all(gone):
             return Outcome.KILLED
-        if gone and sys.platform != "win32":
+        if sys.platform != "win32":
             state = self._states(folder).get(job.name)
             if state is not None and state in _OUTCOMES:
                 return _OUTCOMES[state]

@@ -18,6 +18,8 @@ from collsafe.cli.report.tally import Tally
 
 _CLOCK_SKEW = 1.0
 """By how many seconds the clocks of two hosts are taken to differ at most."""
+_WITHOUT_FAULT = ("finished", "left")
+"""The values of ``how`` that give no reason for the job's end."""
 _SIGNALS_BY_STATUS = {128 + number: number.name for number in (signal.SIGINT, signal.SIGTERM)}
 
 
@@ -49,19 +51,26 @@ class Ending(NamedTuple):
 
 def ending_of(job: Tally) -> Ending | None:
     """None if the records do not tell, since the job is running or was killed outright."""
-    # A launcher may start all ranks again under the same name. Then only their last life counts.
-    last_start = min((process.time for process in job.processes.values()), default=0.0)
     for candidates in (_incidents(job), _exits(job)):
-        timed = [
-            (_time_of(candidate), candidate)
-            for candidate in candidates
-            if candidate.record is not None and candidate.record.time >= last_start - _CLOCK_SKEW
-        ]
+        timed = [(_time_of(candidate), candidate) for candidate in candidates]
         if timed:
             return _first_cause(timed)
-    if job.exits and not ranks_without_exit(job):
+    if job.exits and not ranks_without_exit(job) and not ranks_that_went_on(job):
         return Ending(Outcome.FINISHED)
     return None
+
+
+def ranks_that_went_on(job: Tally) -> list[int]:
+    """The ranks whose last record is that they have destroyed their process group."""
+    return sorted(rank for rank, left in job.exits.items() if left.how == "left")
+
+
+def _is_of_last_life(job: Tally, rank: int, time: float) -> bool:
+    """A launcher may start all ranks again under the same name. Then only their last life counts.
+
+    The time is compared with the rank's own start, since hosts' clocks may differ.
+    """
+    return rank not in job.processes or time >= job.processes[rank].time
 
 
 def ranks_without_exit(job: Tally) -> list[int]:
@@ -94,6 +103,7 @@ def _incidents(job: Tally) -> Iterator[Ending]:
     records = [record for record in job.endings.values() if not _only_tells_of_exit(job, record)]
     if job.last_error is not None and _was_fatal(job, job.last_error):
         records.append(job.last_error)
+    records = [record for record in records if _is_of_last_life(job, record.rank, record.time)]
     yield from map(_classify, records)
 
     # An error has an incident, unless it only says that a peer was out of reach.
@@ -108,8 +118,12 @@ def _exits(job: Tally) -> Iterator[Ending]:
     """The endings that ranks have recorded for themselves."""
     for record in job.exit_examples.values():
         how = record.text("how")
-        ranks = sorted({rank for rank in record.ranks if job.exits[rank].how == how})
-        if how != "finished" and ranks:
+        ranks = [
+            rank
+            for rank in sorted(set(record.ranks))
+            if job.exits[rank].how == how and _is_of_last_life(job, rank, job.exits[rank].time)
+        ]
+        if how not in _WITHOUT_FAULT and ranks:
             hosts = [job.hosts.get(rank, "") for rank in ranks]
             yield _classify(dataclasses.replace(record, ranks=ranks, hosts=hosts))
 
@@ -131,7 +145,7 @@ def _was_fatal(job: Tally, error: Record) -> bool:
         return False
     if job.saves and job.saves[-1].time >= error.time - _CLOCK_SKEW:
         return True
-    has_finished = any(left.how == "finished" for left in job.exits.values())
+    has_finished = any(left.how in _WITHOUT_FAULT for left in job.exits.values())
     return kinds.is_exit_request(error) and not has_finished
 
 

@@ -22,9 +22,11 @@ _Name = TypeVar("_Name", int, str)
 _MAX_SUSPECTS = 10
 _MAX_CHANCE = 0.1
 """A rank or host is named only if the chance of any failing so often by luck is below this."""
-_HARDWARE_ERROR = re.compile(
-    r"CUDA error(?!: (out of memory|device-side assert))|\bECC\b|\bXid\b|NVLink|CUBLAS_STATUS"
-    r"|CUDNN_STATUS|Input/output error|Stale file handle|No space left"
+_HARDWARE_ERROR = re.compile(r"\bECC\b|\bXid\b|uncorrectable NVLink|fallen off the bus")
+"""Errors that no program causes."""
+_DEVICE_OR_DISK_ERROR = re.compile(
+    r"CUDA error(?!: (out of memory|device-side assert))|NVLink|CUBLAS_STATUS|CUDNN_STATUS"
+    r"|Input/output error|Stale file handle|No space left"
 )
 """Errors that a host may be to blame for. Any other follows the program to the next host."""
 
@@ -99,26 +101,54 @@ def fatal_hosts(jobs: list[Job], tallies: Mapping[str, Tally]) -> list[FatalHost
     """The hosts on which jobs have come to their end, the worst first."""
     ran: Counter[str] = Counter()
     ended: Counter[str] = Counter()
-    not_only_by_first_rank = set()
+    ended_jobs: dict[str, list[Job]] = defaultdict(list)
     for job in jobs:
         ran.update(tallies[job.job].all_hosts)
-        ranks, hosts = _blamed(job)
+        _, hosts = _blamed(job)
         if len(hosts) == 1:
             ended.update(hosts)
-            # Rank 0 has duties of its own, such as checkpoints, and is always on the first host.
-            if ranks != [0] or (job.ended_by is not None and job.ended_by.kind != "stall"):
-                not_only_by_first_rank |= hosts
+            ended_jobs[hosts.pop()].append(job)
     if len(ran) < 2:
         return []  # There is nothing to compare the host with, and none to take its place.
 
     def expected(host: str) -> float:
         return ended.total() * ran[host] / ran.total()
 
-    beyond_chance = set(_beyond_chance(ended, expected, len(ran))) & not_only_by_first_rank
+    at_fault = {
+        host
+        for host in _beyond_chance(ended, expected, len(ran))
+        if ended[host] > 1 and _is_not_the_program(host, ended_jobs[host], jobs, tallies)
+    }
     return [
-        FatalHost(host, count, of=ran[host], take_out=host in beyond_chance and count > 1)
+        FatalHost(host, count, of=ran[host], take_out=host in at_fault)
         for host, count in ended.most_common(_MAX_SUSPECTS)
     ]
+
+
+def _is_not_the_program(
+    host: str, ended: list[Job], jobs: list[Job], tallies: Mapping[str, Tally]
+) -> bool:
+    """Whether anything tells the host, on which the jobs have ``ended``, from what it was running.
+
+    A restart puts each rank on the same host again. So a bug or a bad sample that crashes one rank
+    also strikes one host time after time.
+    """
+    if any(job.ended_by and _HARDWARE_ERROR.search(job.ended_by.message) for job in ended):
+        return True
+    programs = {job.program for job in ended}
+    ranks = {rank for job in ended for rank in _blamed(job)[0]}
+    # Rank 0 has duties of its own in any program, such as checkpoints.
+    if len(programs) > 1 and ranks != {0}:
+        return True
+    were_other_hosts_spared = all(len(tallies[job.job].all_hosts) > 1 for job in ended)
+    if len(ranks) > 1 and were_other_hosts_spared:
+        return True
+    return any(
+        tallies[job.job].hosts.get(rank, host) != host
+        for job in jobs
+        if job.program in programs and job.outcome in (Outcome.FINISHED, Outcome.STOPPED)
+        for rank in ranks
+    )
 
 
 def _blamed(job: Job) -> tuple[list[int], set[str]]:
@@ -126,7 +156,8 @@ def _blamed(job: Job) -> tuple[list[int], set[str]]:
     end = job.ended_by
     if job.outcome is not Outcome.FAILED or end is None:
         return job.silent_ranks, set(job.silent_hosts)
-    if end.kind in ("lost", "stall") or _HARDWARE_ERROR.search(end.message):
+    is_of_host = _HARDWARE_ERROR.search(end.message) or _DEVICE_OR_DISK_ERROR.search(end.message)
+    if end.kind in ("lost", "stall") or is_of_host:
         return end.ranks, set(filter(None, end.hosts))
     return [], set()
 

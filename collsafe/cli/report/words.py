@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
+from collsafe._protocol import timing
 from collsafe._protocol.text import first_line, name_ranks
 from collsafe.cli import _units
 from collsafe.cli._units import counted, duration, moment
@@ -68,7 +69,7 @@ def alarms(summary: Summary) -> list[str]:
 
 
 def cost(summary: Summary) -> list[str]:
-    """A line on what was lost, and one on how many incidents there were."""
+    """Lines on what was lost, on how many incidents there were, and on how recent that is."""
     lost = ""
     if summary.steps:
         lost = (
@@ -82,7 +83,11 @@ def cost(summary: Summary) -> list[str]:
     happened = "No incidents are on record"
     if summary.incidents:
         happened = f"{counted(summary.incidents, 'incident')}: {kinds(summary.kinds)}"
-    return [f"Lost: {lost}.", f"{happened}."]
+    lines = [f"Lost: {lost}.", f"{happened}."]
+    cut_short = [job for job in summary.jobs if _is_cut_short(job)]
+    if cut_short:
+        lines.append(f"The figures of {_some_jobs(cut_short)} go only as far as the last record.")
+    return lines
 
 
 def suspects(summary: Summary) -> list[str]:
@@ -91,7 +96,7 @@ def suspects(summary: Summary) -> list[str]:
     doubtful = [host for host in summary.fatal_hosts if not host.take_out]
     if doubtful and len(doubtful) == len(summary.fatal_hosts):
         counts = [f"{_name(host.host)} ({host.ended:,} of {host.of:,})" for host in doubtful]
-        lines.append(f"Jobs ended on {_listed(counts)}. That is too little to blame a host.")
+        lines.append(f"Jobs ended on {_listed(counts)}. That does not show a host to be at fault.")
 
     ranks = [suspect for suspect in summary.failing if isinstance(suspect, FailingRank)]
     hosts = [suspect for suspect in summary.failing if not isinstance(suspect, FailingRank)]
@@ -184,7 +189,7 @@ def extent(job: Job) -> str:
     text = f"{counted(job.world_size, 'rank')}, from {moment(job.began)}"
     text += f", for {'at least ' if _is_cut_short(job) else ''}{duration(job.seconds)}"
     if job.steps:
-        text += f" and {counted(job.steps, 'step')}"
+        text += f" and {'at least ' if _is_cut_short(job) else ''}{counted(job.steps, 'step')}"
     return text
 
 
@@ -217,8 +222,12 @@ def brief_reason(job: Job) -> str:
         parts.append(f"{_name(end.cause) or 'an error'}{culprits}")
     elif end is not None and job.outcome is Outcome.EXITED:
         parts.append(_exit_call(job, end))
+        if job.exit_status is None:
+            parts.append("status not seen")
     elif end is not None:
         parts.append(_name(end.cause))
+    if job.has_left_group:
+        parts.append("left its group with no error")
     if job.silent_ranks:
         parts.append(f"lost {who(job.silent_ranks, job.silent_hosts)}")
     if job.restarted_as is not None:
@@ -246,6 +255,8 @@ def fate(job: Job) -> list[str]:
     if job.silent_ranks:
         ranks = _capitalised(who(job.silent_ranks, job.silent_hosts))
         lines.append(f"{ranks} left no last record, as after SIGKILL or a crash.")
+    if job.unheard_ranks:
+        lines.append(f"{job.unheard_ranks:,} of its {job.world_size:,} ranks left no records here.")
     if job.restart_of is not None:
         lines.append(f"It is a restart of job {label(job.restart_of)}.")
     if job.restarted_as is not None:
@@ -260,13 +271,21 @@ def fate(job: Job) -> list[str]:
 def _ending(job: Job) -> str:
     end = job.ended_by
     last = moment(job.last_record)
+    if job.has_left_group:
+        left = f"It had destroyed its process group with no error by {last}"
+        if job.outcome is Outcome.RUNNING:
+            return f"Still running. {left}."
+        return f"{left}. How the program ended after that is not on record."
     if end is None:
         return {
             Outcome.FINISHED: f"Finished at {last}.",
             Outcome.RUNNING: f"Still running. The figures are as of {last}.",
-            Outcome.STUCK: "Still alive, but stuck. collsafe status says where.",
+            Outcome.STUCK: (
+                f"Still alive, but stuck. collsafe status says where. The figures are as of {last}."
+            ),
             Outcome.KILLED: (
-                f"Killed outright, as by SIGKILL or a crash, after its last record at {last}."
+                "Killed outright, as by SIGKILL, a crash or os._exit, after its last record at "
+                f"{last}. A job writes one every {duration(timing.TOTALS_INTERVAL)}."
             ),
             Outcome.UNKNOWN: (
                 "No end is on record, and the job cannot be found from here. "
