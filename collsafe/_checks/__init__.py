@@ -13,6 +13,7 @@ The user's thread runs these:
 ``readings``   Checksums, and how they reach the host without a wait.
 ``inputs``     The batch that a wrapper is given.
 ``samplers``   The passes of a ``DistributedSampler``.
+``scalers``    The scale of a ``GradScaler``.
 
 ``exchange`` takes the ``reports`` through the store in a thread, and ``findings`` judges them.
 

@@ -54,7 +54,7 @@ class Exchange:
 
     def say(self, found: Sequence[Finding]) -> None:
         """Log what this rank has found by itself, unless some rank has logged the like."""
-        if not found:
+        if all(finding.kind in self._said for finding in found):
             return
         if self._access is not None:
             self._in_background(functools.partial(self._say_once, found))

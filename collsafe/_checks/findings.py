@@ -20,6 +20,8 @@ __protected__ = False
 CHECKS_IN_A_ROW = 3
 """How many checks must show the same, where one alone could be chance."""
 STRETCHES_IN_A_ROW = 2
+LEAST_SCALE = 2.0**-14
+"""The smallest normal float16. No overflow that a loss scaler can cure takes its scale so low."""
 
 _LEAST_LATENESS = 0.25
 """The share of their time that the others must wait longer than a rank, for it to count as late."""
@@ -60,6 +62,11 @@ class Finding(NamedTuple):
     text: str
     witnesses: tuple[Report, ...]
     """The reports of the ranks that the text is about. The first gives the update's number."""
+
+
+def is_checked(update: int) -> bool:
+    """Whether the number is a power of two."""
+    return update & (update - 1) == 0
 
 
 def judge(reports: Sequence[Report]) -> list[Finding]:
@@ -152,8 +159,9 @@ def _why_parted(checksum: Checksum, reports: Sequence[Report]) -> str:
     wrapper = reports[0].wrapper
     if not checksum.is_wrapped:
         return (
-            f"It lies outside {wrapper or 'any wrapper such as DistributedDataParallel'}, which "
-            "therefore does not reduce its gradient. Make it a part of the model before wrapping"
+            f"It lies outside {wrapper or 'any wrapper such as DistributedDataParallel'}, so only "
+            "the program's own code can reduce its gradient. To have that done, put it inside the "
+            "wrapper"
         )
     if reports[0].update == 1:
         return "Look for code that has changed or replaced it since the model was wrapped"
@@ -178,6 +186,17 @@ def _no_learning(reports: Sequence[Report]) -> Finding | None:
         f"{updates[-1]}, {first.symptom.value}. {_ADVICE[first.symptom]}"
     )
     return Finding(Kind.NO_LEARNING, text, (first,))
+
+
+def dropped_updates(report: Report) -> Finding:
+    """The finding for a loss scaler whose scale has collapsed, which a rank can see by itself."""
+    text = (
+        f"{report.optimizer} seems to learn nothing: its GradScaler keeps dropping updates, since "
+        f"their gradients are NaN or infinite, and the scale is now below {LEAST_SCALE:.1g}. "
+        "Check whether the loss itself is finite. A model that was trained in bfloat16 may "
+        "overflow in float16"
+    )
+    return Finding(Kind.NO_LEARNING, text, (report,))
 
 
 # The data

@@ -1,4 +1,4 @@
-"""The patches by which the checks hear of updates, batches and samplers.
+"""The patches by which the checks hear of updates, batches, samplers and scalers.
 
 They run in the midst of the user's code, which may be compiled. Between two checked updates they
 only count. Like the user's code, they may be interrupted.
@@ -15,7 +15,7 @@ import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,9 +27,12 @@ from torch.utils.data import DistributedSampler
 
 from collsafe._checks import findings, readings
 from collsafe._checks.exchange import Exchange
+from collsafe._checks.findings import is_checked
 from collsafe._checks.model import Model
+from collsafe._checks.reports import Symptom
 from collsafe._checks.samplers import Samplers
-from collsafe._checks.trainee import Trainee
+from collsafe._checks.scalers import Scalers
+from collsafe._checks.trainee import Trainee, blank_report
 from collsafe._frameworks.interface import Framework, class_named
 from collsafe._runtime import patches, progress
 from collsafe._runtime.patches import Patch
@@ -48,6 +51,9 @@ _Function = Callable[..., Any]
 _MAX_TRAINEES = 16
 """A program may make an optimizer for each step, and each would have a first update to check."""
 
+_SYMPTOMS_OF_REST = (Symptom.NO_GRADIENTS, Symptom.STILL_WEIGHTS)
+"""One optimizer among several may be meant to show these, as a GAN's critic is until it joins."""
+
 _optimizer_numbers = itertools.count()
 
 
@@ -57,11 +63,13 @@ class _Count:
 
     number: int
     """Tells the optimizer from all others."""
+    first_node_number: int
+    """Autograd's count of nodes at the first update. It moves with each forward pass."""
     trainee: Trainee | None = None
     updates: int = 0
     is_stepping: bool = False
     node_number: int = -1
-    """Autograd's count of nodes at the last update. It moves with each forward pass."""
+    """That count at the last update."""
 
 
 class _Checks:
@@ -70,8 +78,9 @@ class _Checks:
     def __init__(self, job: TorchJob | None, samplers: Samplers) -> None:
         self._job = None if job is None else weakref.ref(job)
         self.samplers = samplers
-        self.awaited_wrappers: dict[int, list[Trainee]] = {}
-        """By a wrapper's id: the trainees that want the inputs of its next pass."""
+        self.awaited_wrappers: dict[Trainee, set[int]] = {}
+        """For each trainee whose next update is checked: the ids of its wrappers."""
+        self._scalers = Scalers()
         self._rank = 0 if job is None else job.rank
         self._exchange = Exchange(None if job is None else job.access)
         self._counts: weakref.WeakKeyDictionary[Any, _Count] = weakref.WeakKeyDictionary()
@@ -81,6 +90,10 @@ class _Checks:
         if job is not None:
             job.before_closing.append(self._exchange.finish)
 
+    def has_open_job(self) -> bool:
+        job = None if self._job is None else self._job()
+        return job is not None and not job.closed
+
     def is_for(self, job: TorchJob | None) -> bool:
         if job is None or self._job is None:
             return job is None and self._job is None
@@ -89,7 +102,7 @@ class _Checks:
     def before_update(self, optimizer: Any) -> None:
         count = self._counts.get(optimizer) or self._add(optimizer)
         count.is_stepping = True
-        if count.trainee and _is_checked(count.updates + 1) and not readings.is_capturing():
+        if count.trainee and is_checked(count.updates + 1) and not readings.is_capturing():
             with readings.unobserved():
                 count.trainee.before_update(optimizer, count.updates + 1, _ignored_ids)
 
@@ -115,26 +128,36 @@ class _Checks:
         if trainee is None:
             return
         if self.samplers.open_passes and not is_of_same_pass:
-            self._look_at_samplers(optimizer, count, trainee)
-        if _is_checked(count.updates + 1):
-            for adapter in trainee.model.adapters():
-                self.awaited_wrappers.setdefault(id(adapter.wrapper), []).append(trainee)
-        if (_is_checked(count.updates) or trainee.unsent) and not readings.is_capturing():
+            self._look_at_samplers(optimizer, count)
+        self.awaited_wrappers.pop(trainee, None)
+        if is_checked(count.updates + 1):
+            wrapper_ids = {id(adapter.wrapper) for adapter in trainee.model.adapters()}
+            self.awaited_wrappers[trainee] = wrapper_ids
+        if (is_checked(count.updates) or trainee.unsent) and not readings.is_capturing():
             self._report(optimizer, count, trainee)
 
     def before_pass(self, wrapper: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        if id(wrapper) not in self.awaited_wrappers:
-            return
-        if not torch.is_grad_enabled() or in_backward() or readings.is_capturing():
+        """Take in every pass of a checked update, since one micro-batch may well have no label."""
+        trainees = [trainee for trainee, ids in self.awaited_wrappers.items() if id(wrapper) in ids]
+        if not trainees or not torch.is_grad_enabled() or in_backward() or readings.is_capturing():
             return
         arguments = [argument for argument in args if argument is not wrapper]
-        for trainee in dict.fromkeys(self.awaited_wrappers.pop(id(wrapper))):
-            trainee.was_wrapper_run = True
+        for trainee in trainees:
+            if trainee.batch.is_full:
+                del self.awaited_wrappers[trainee]
+                continue
             with readings.unobserved():
-                trainee.batch.add(None, (arguments, kwargs))
+                trainee.batch.add_pass((arguments, kwargs))
+
+    def before_scaled_step(self, scaler: Any, optimizer: Any) -> None:
+        steps = self._scalers.before_step(scaler)
+        if steps is not None:
+            report = blank_report(self._rank, optimizer, steps)
+            self._exchange.say([findings.dropped_updates(report)])
 
     def _add(self, optimizer: Any) -> _Count:
-        count = self._counts[optimizer] = _Count(next(_optimizer_numbers))
+        count = _Count(next(_optimizer_numbers), torch.autograd._get_sequence_nr())
+        self._counts[optimizer] = count
         self._optimizer_count += 1
         if self._optimizer_count > _MAX_TRAINEES:
             return count
@@ -150,24 +173,29 @@ class _Checks:
         count.trainee = Trainee(model, self._rank, f"{name}.{self._subjects[name]}")
         return count
 
-    def _look_at_samplers(self, optimizer: Any, count: _Count, trainee: Trainee) -> None:
+    def _look_at_samplers(self, optimizer: Any, count: _Count) -> None:
         epoch = self.samplers.after_update(count.number)
         if epoch is not None:
-            report = trainee.blank_report(optimizer, count.updates)
+            report = blank_report(self._rank, optimizer, count.updates)
             self._exchange.say([findings.same_epoch(report, epoch)])
 
     def _report(self, optimizer: Any, count: _Count, trainee: Trainee) -> None:
         with readings.unobserved():
-            if _is_checked(count.updates):
+            if is_checked(count.updates):
                 trainee.after_update(optimizer, count.updates, self.samplers.share)
             reports = list(trainee.take_reports())
         for report in reports:
+            if report.symptom in _SYMPTOMS_OF_REST and self._does_another_learn(count):
+                report = replace(report, symptom=None)
             self._exchange.send(report, trainee.subject, trainee.model.ranks)
 
-
-def _is_checked(update: int) -> bool:
-    """Whether the number is a power of two."""
-    return update & (update - 1) == 0
+    def _does_another_learn(self, count: _Count) -> bool:
+        """Only optimizers that step alongside this one count, and not those of an earlier run."""
+        return any(
+            other.trainee and other.trainee.is_learning()
+            for other in self._counts.values()
+            if other is not count and other.node_number > count.first_node_number
+        )
 
 
 _checks: _Checks | None = None
@@ -177,6 +205,8 @@ _ignored_ids: set[int] = set()
 
 def _current() -> _Checks:
     global _checks
+    if _checks is not None and _checks.has_open_job():
+        return _checks  # This spares each step the questions below.
     job = _job_finder()() if groups.is_initialized() else None
     if _checks is None or not _checks.is_for(job):
         # A sampler's pass begins before its first block, and so may begin before the job.
@@ -216,6 +246,7 @@ def install(ignore: Sequence[object]) -> None:
     ):
         patches.on_removal(Patch.CHECKS, handle, handle.remove)
     patches.replace(Patch.CHECKS, DistributedSampler, "__iter__", _wrap_sampler)
+    patches.replace(Patch.CHECKS, torch.amp.GradScaler, "step", _wrap_scaler)
 
 
 @never_compiled
@@ -269,6 +300,20 @@ def _wrap_sampler(original: _Function) -> _Function:
     return never_compiled(iterate)
 
 
+def _wrap_scaler(original: _Function) -> _Function:
+    @never_compiled
+    def tell(scaler: Any, optimizer: Any) -> None:
+        _harmlessly(_Checks.before_scaled_step, scaler, optimizer)
+
+    @functools.wraps(original)
+    def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._enabled and not is_traced():
+            tell(self, optimizer)
+        return original(self, optimizer, *args, **kwargs)
+
+    return never_compiled(step, nor_its_callees=False)
+
+
 def _harmlessly(act: Callable[..., None], *arguments: object) -> None:
     """Call ``act`` with the checks. Its failure, as from a full device, costs only one check."""
     try:
@@ -285,5 +330,14 @@ def _is_from_outside(error: Exception) -> bool:
     if isinstance(error, RankError):
         return True
     handlers = map(signal.getsignal, signal.valid_signals())
-    handler_codes = [getattr(handler, "__code__", None) for handler in handlers]
+    handler_codes = list(map(_code_of, handlers))
     return any(frame.f_code in handler_codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _code_of(handler: Any) -> object:
+    """The code that a call of a function, a method, a partial or a callable object runs first."""
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    if callable(handler) and not hasattr(handler, "__code__"):
+        handler = type(handler).__call__
+    return getattr(handler, "__code__", None)

@@ -15,6 +15,8 @@ __protected__ = False
 
 _IGNORED_LABEL = -100
 _MAX_VALUES = 1000
+"""In the arguments of one pass."""
+_MAX_PASSES = 64
 
 
 class Batch:
@@ -27,9 +29,20 @@ class Batch:
         """For each tensor of labels, whether any of them counts."""
         self.is_known = True
         """False if the arguments hold something that could not be read, and may differ."""
+        self.pass_count = 0
         self._value_count = 0
 
-    def add(self, name: object, value: object) -> None:
+    @property
+    def is_full(self) -> bool:
+        """Whether to take no further pass. The optimizer may never take another step."""
+        return self.pass_count >= _MAX_PASSES
+
+    def add_pass(self, arguments: object) -> None:
+        self.pass_count += 1
+        self._value_count = 0
+        self._add(None, arguments)
+
+    def _add(self, name: object, value: object) -> None:
         """Take in a value, and all that it contains. ``name`` is its key, if it has one."""
         self._value_count += 1
         if self._value_count > _MAX_VALUES:
@@ -48,7 +61,7 @@ class Batch:
             self.is_known = False
             return
         for name, child in children:
-            self.add(name, child)
+            self._add(name, child)
             if self._value_count > _MAX_VALUES:
                 return
 

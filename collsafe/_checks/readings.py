@@ -59,6 +59,11 @@ def checksum(part: torch.Tensor) -> torch.Tensor:
     return integers.sum(dtype=integers.dtype)
 
 
+def is_any_nonzero(part: torch.Tensor) -> torch.Tensor:
+    """Neither operator needs scratch memory where it is used. Each would make a copy elsewhere."""
+    return part.count_nonzero() if part.is_cpu else part.any()
+
+
 class _Download(NamedTuple):
     labels: list[Any]
     values: torch.Tensor

@@ -48,7 +48,9 @@ class Samplers:
     def begin_pass(self, sampler: Any, indices: Iterator[int]) -> None:
         seed = int(sampler.seed + sampler.epoch) if sampler.shuffle else None
         share = Share(sampler.total_size, int(sampler.num_replicas), int(sampler.rank), seed)
-        others = [other for other in self.open_passes if other.sampler() is not sampler]
+        # A pass that the program has abandoned holds all of its indices.
+        living = [other for other in self.open_passes if other.sampler() is not None]
+        others = [other for other in living if other.sampler() is not sampler]
         new_pass = _Pass(weakref.ref(sampler), indices, share, int(sampler.epoch))
         self.open_passes = [*others, new_pass][-_MAX_PASSES_WATCHED:]
 

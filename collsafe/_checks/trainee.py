@@ -11,6 +11,8 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
+
 from collsafe._checks import readings
 from collsafe._checks.findings import CHECKS_IN_A_ROW, STRETCHES_IN_A_ROW
 from collsafe._checks.inputs import Batch
@@ -25,7 +27,7 @@ __protected__ = False
 
 _MAX_CHECKSUMS = 2048
 _WEIGHTS_SEARCHED_FOR_NAN = 8
-"""A NaN soon spreads to all weights, so a few of them are enough."""
+"""A NaN soon spreads to all weights in use, so a few of them are enough."""
 _LEAST_UPDATES = 16
 """Until then only the labels are judged, since a schedule may begin with a learning rate of 0."""
 
@@ -38,6 +40,7 @@ class _Label(enum.Enum):
     WEIGHT = enum.auto()
     IS_NAN = enum.auto()
     HAS_GRADIENT = enum.auto()
+    IS_DROPPED = enum.auto()
 
 
 class _Replica(NamedTuple):
@@ -68,7 +71,15 @@ class _Signs(NamedTuple):
     has_gradient_tensors: bool
     has_no_gradients: bool
     """Whether all gradients are zero or missing."""
+    is_dropped: bool
+    """Whether a loss scaler has told a fused optimizer to leave the update out."""
     weights: int | None
+
+
+def blank_report(rank: int, optimizer: Any, update: int) -> Report:
+    site = frames.site(sys._getframe())
+    name = type(optimizer).__name__ + (f" at {site}" if site else "")
+    return Report(rank, socket.gethostname(), update, name)
 
 
 class Trainee:
@@ -80,22 +91,21 @@ class Trainee:
         self.subject = subject
         self.batch = Batch()
         """That of the next checked update, as far as the wrappers have been given it."""
-        self.was_wrapper_run = False
         self.unsent: deque[_Check] = deque()
         """The checks whose values have yet to reach the host, oldest first."""
 
         self._rank = rank
         self._open: _Check | None = None
         self._first_values: dict[str, int] = {}
+        self._has_had_gradients = False
         self._inputs: deque[int | None] = deque(maxlen=CHECKS_IN_A_ROW)
         self._signs: deque[_Signs] = deque(maxlen=CHECKS_IN_A_ROW)
         self._stretches: deque[Stretch] = deque(maxlen=STRETCHES_IN_A_ROW)
         self._pace = progress.pace()
 
-    def blank_report(self, optimizer: Any, update: int) -> Report:
-        site = frames.site(sys._getframe())
-        name = type(optimizer).__name__ + (f" at {site}" if site else "")
-        return Report(self._rank, socket.gethostname(), update, name)
+    def is_learning(self) -> bool:
+        """Whether the optimizer has had gradients, and the last checks saw its weights move."""
+        return self._has_had_gradients and len({signs.weights for signs in self._signs}) > 1
 
     # A checked update
 
@@ -106,7 +116,7 @@ class Trainee:
         """
         self._open = None
         report = replace(
-            self.blank_report(optimizer, update),
+            blank_report(self._rank, optimizer, update),
             position=self.model.position(),
             wrapper=self.model.wrapper_name,
             order=self.model.order() if update == 1 else (),
@@ -115,13 +125,15 @@ class Trainee:
         self._read_replicas(check, optimizer, ignored_ids)
         self._read_own_weights(check, optimizer)
         self._read_gradients(check, optimizer)
+        overflows = getattr(optimizer, "found_inf", None)
+        if isinstance(overflows, torch.Tensor):
+            check.reading.add(_Label.IS_DROPPED, overflows.any())
         self._open = check
 
     def after_update(self, optimizer: Any, update: int, share: Share | None) -> None:
         """Read the gradients again, since the step of an optimizer with a closure computes them."""
         check, self._open = self._open, None
         batch, self.batch = self.batch, Batch()
-        was_wrapper_run, self.was_wrapper_run = self.was_wrapper_run, False
         if check is None or check.report.update != update:
             return
         self._read_gradients(check, optimizer)
@@ -139,7 +151,7 @@ class Trainee:
         )
         check.report = replace(
             check.report,
-            was_wrapper_run=was_wrapper_run,
+            was_wrapper_run=batch.pass_count > 0,
             share=share if self.model.wrapper_name else None,
             stretches=tuple(self._stretches),
         )
@@ -171,7 +183,7 @@ class Trainee:
             if parts is None:
                 check.are_gradients_known = False
             for part in parts or ():
-                check.reading.add(_Label.HAS_GRADIENT, part.any())
+                check.reading.add(_Label.HAS_GRADIENT, readings.is_any_nonzero(part))
 
     # Once the values are on the host
 
@@ -188,11 +200,15 @@ class Trainee:
         self._inputs.append(inputs)
 
         has_gradient = any(values.get(_Label.HAS_GRADIENT, ()))
+        self._has_had_gradients |= has_gradient
+        are_nan = values.get(_Label.IS_NAN, [])
         signs = _Signs(
             has_no_labels=not any(values.get(_Label.IS_SUPERVISED, [True])),
-            has_nan=any(values.get(_Label.IS_NAN, ())),
+            # A weight that is not in use may never have been given values.
+            has_nan=sum(are_nan) > len(are_nan) / 2,
             has_gradient_tensors=_Label.HAS_GRADIENT in values,
             has_no_gradients=check.are_gradients_known and not has_gradient,
+            is_dropped=any(values.get(_Label.IS_DROPPED, ())),
             weights=_digest(values.get(_Label.WEIGHT)) if check.are_weights_known else None,
         )
         self._signs.append(signs)
@@ -228,7 +244,11 @@ class Trainee:
         # Decay moves weights whose gradients are zero, and some optimizers use no gradients.
         uses_gradients = history[-1].has_gradient_tensors
         if all(signs.has_no_gradients for signs in history) and (are_still or uses_gradients):
-            return Symptom.NO_GRADIENTS
+            # Once there have been gradients, the loss is known to reach the weights. It may well be
+            # flat for most batches, as a margin loss is.
+            return None if self._has_had_gradients else Symptom.NO_GRADIENTS
+        if any(signs.is_dropped for signs in history):
+            return None  # The scaler is finding its scale. If it finds none, ``scalers`` sees that.
         return Symptom.STILL_WEIGHTS if are_still else None
 
 
