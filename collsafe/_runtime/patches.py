@@ -44,7 +44,7 @@ class Patch(str, enum.Enum):
     CONSTRUCTORS = "The constructors of modules, optimizers and schedulers"
     CALLS = "Module._compiled_call_impl, which each call of a module reads"
     ALIASES = "Tensor.data, and an RNN's flatten_parameters"
-    CHECKS = "Global hooks on an optimizer's step, a wrapper's entry, and a sampler's __iter__"
+    CHECKS = "Hooks on the step of an optimizer or a scaler, a wrapper's entry, a sampler's pass"
     PADDING = "DDP's broadcast of buffers, and SyncBatchNorm.forward"
     GUARD = "Methods of the objects that guard was given"
     ENTRANCES = "The methods that set a trainer or a DeepSpeed engine to work"

@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
 
+import collsafe
 from collsafe import _checks
 from collsafe._checks import readings
 from collsafe.testing import launch
@@ -15,7 +17,7 @@ from collsafe.testing import launch
 from .. import simdevice
 from ..contract.wires import launch_on
 from .support import batch, ddp, make_model
-from .test_training_checks import Labelled, assert_one, sgd, train, warnings_of_all_ranks
+from .test_training_checks import ROWS, Labelled, assert_one, sgd, train, warnings_of_all_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -63,6 +65,38 @@ def an_unused_weight_without_values():
         update(model(batch(number)).square().mean(), optimizer)
 
 
+def an_adapter_that_begins_at_zero_and_warms_up():
+    inner = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 2), nn.Linear(2, 1))
+    nn.init.zeros_(inner[2].weight)
+    model = ddp(inner)
+    optimizer = sgd(model)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda number: number / 100)
+    for number in range(16):
+        update(model(batch(number)).square().mean(), optimizer)
+        schedule.step()
+
+
+def a_rank_that_pads():
+    model = ddp()
+    optimizer = sgd(model)
+    batches = [batch(number) for number in range(16 if dist.get_rank() else 2)]
+    for rows in collsafe.together(batches, model):
+        update(model(rows).square().mean(), optimizer)
+
+
+def a_run_that_resumes_within_an_epoch():
+    model = ddp()
+    optimizer = sgd(model)
+    sampler = DistributedSampler(ROWS)
+    loader = DataLoader(ROWS, 3, sampler=sampler)
+    next(iter(loader))
+    for epoch, batches_done in [(0, 3), (1, 0), (2, 0)]:
+        sampler.set_epoch(epoch)
+        for number, rows in enumerate(loader):
+            if number >= batches_done:
+                update(model(rows).square().mean(), optimizer)
+
+
 def train_with_scaler(steps, overflows, fused):
     model = ddp()
     optimizer = sgd(model, fused=fused)
@@ -87,6 +121,9 @@ def a_scaler_that_is_slow_to_find_its_scale():
         a_loss_that_is_mostly_flat,
         a_first_micro_batch_without_labels,
         an_unused_weight_without_values,
+        an_adapter_that_begins_at_zero_and_warms_up,
+        a_rank_that_pads,
+        a_run_that_resumes_within_an_epoch,
         a_scaler_that_is_slow_to_find_its_scale,
     ],
 )
