@@ -13,6 +13,7 @@ import faulthandler
 import json
 import math
 import os
+import stat
 import sys
 import threading
 import time
@@ -68,11 +69,24 @@ def end_process(text: str) -> NoReturn:
 
     _try_within(timing.FLUSH_WAIT, flush_streams)
     _try_within(timing.FLUSH_WAIT, write_text)
+    _try_within(timing.FLUSH_WAIT, _wait_until_text_is_read)
     # This comes first, since MPI's last step does not return.
     _try_within(timing.LAST_STEP_WAIT, close_journal)
     for step in before_exit.copy():
         _try_within(timing.LAST_STEP_WAIT, step)
     os._exit(EXIT_STATUS)
+
+
+def _wait_until_text_is_read() -> None:
+    """Wait until the launcher has emptied the pipe. On an abort, MPICH's drops what is left."""
+    import fcntl  # Only POSIX systems have these two, and a single process also runs elsewhere.
+    import termios
+
+    if not stat.S_ISFIFO(os.fstat(_STDERR).st_mode):
+        return
+    nothing_unread = bytes(4)
+    while fcntl.ioctl(_STDERR, termios.FIONREAD, nothing_unread) != nothing_unread:
+        time.sleep(timing.MPI_NAP)  # A pipe has no event for having become empty.
 
 
 def _try_within(seconds: float, step: Callable[[], object]) -> None:
