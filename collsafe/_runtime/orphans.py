@@ -38,23 +38,36 @@ def launcher() -> Launcher | None:
     """This process's launcher. Ask early, since an orphan can no longer tell who that was."""
     for variable, name in _LAUNCHERS_BY_VARIABLE.items():
         if variable in os.environ:
-            pid = _first_ancestor_without(variable)
+            pid = _ancestor_that_has_set(variable)
             start_time = None if pid is None else processes.start_time(pid)
             return Launcher(name, pid, start_time) if pid and start_time else None
     return None
 
 
-def _first_ancestor_without(variable: str) -> int | None:
-    """The process that has set the variable. Wrapper scripts may lie between it and this one."""
-    pid = os.getppid()
+def _ancestor_that_has_set(variable: str) -> int | None:
+    """The launcher that has set the variable. Wrapper scripts may lie between it and this process.
+
+    The variable alone proves nothing, since a shell or the program itself may set it. Both
+    launchers import torch, and that tells them from a shell.
+    """
+    pid = os.getpid()
     try:
         for _ in range(_MAX_ANCESTORS):
             if not was_started_with(pid, f"{variable}="):
-                return pid
+                return None
             pid = processes.parent(pid)
+            if has_loaded_torch(pid):
+                # One that has the variable is a rank, or the launcher of a job that a rank has
+                # started. Such a job may be meant to outlive the first one's launcher.
+                return None if was_started_with(pid, f"{variable}=") else pid
     except OSError:
         pass  # The ancestor is another user's or has ended, or this is not Linux.
     return None
+
+
+def has_loaded_torch(pid: int) -> bool:
+    """Whether the process has imported torch. It may raise ``OSError``."""
+    return b"libtorch" in Path(f"/proc/{pid}/maps").read_bytes()
 
 
 def was_started_with(pid: int, setting: str) -> bool:

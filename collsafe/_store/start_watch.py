@@ -16,7 +16,6 @@ import socket
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from collsafe import _settings
@@ -50,7 +49,7 @@ class Meeting(NamedTuple):
     address: Address | None
     """That of the store. None if the ranks meet in another way, such as through a file."""
     timeout: float
-    """collsafe's own for this call, in seconds."""
+    """collsafe's own for this call, in seconds. Infinite unless the user has chosen one."""
 
 
 _lives = 0
@@ -293,6 +292,6 @@ def _is_child_of_rank() -> bool:
         inherited = [f"{name}={os.environ.get(name)}\0" for name in ("RANK", "LOCAL_RANK")]
         if not all(orphans.was_started_with(parent, setting) for setting in inherited):
             return False
-        return b"libtorch" in Path(f"/proc/{parent}/maps").read_bytes()
+        return orphans.has_loaded_torch(parent)
     except OSError:
         return False

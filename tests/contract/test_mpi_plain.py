@@ -72,3 +72,15 @@ if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
     result = mpiexec("print(comm.allreduce(1))", *RUN, preamble=preamble + PREAMBLE)
     assert result.returncode == 0 and "".join(result.stdout.split()) == "333"
     assert result.stderr.count("collsafe: ") == 1 and "are not watched" in result.stderr
+
+
+@pytest.mark.slow
+def test_calls_that_only_seem_to_differ_are_no_deadlock_while_a_rank_is_late(mpiexec):
+    script = """
+        if rank == 2:
+            time.sleep(5)
+        comm.Barrier() if rank else comm.barrier()
+        print("finished")
+    """
+    result = mpiexec(script, *RUN, preamble=PREAMBLE)
+    assert result.returncode == 0 and result.stdout.count("finished") == 3, result.stderr

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import urllib.parse
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -47,6 +48,8 @@ def _describe(arguments: Mapping[str, Any], timeout: float) -> start_watch.Meeti
     elif url.scheme == "env" and arguments.get("store") is None:
         address = start_watch.address_from_environment()
 
-    if isinstance(timeout, _settings.DefaultTimeout) and arguments.get("timeout") is not None:
-        timeout = max(timeout, arguments["timeout"].total_seconds())
+    if isinstance(timeout, _settings.DefaultTimeout):
+        # torch's own timeout bounds the wait. It begins anew for each stage of the meeting, so any
+        # limit on the whole might end a job that torch would have let start.
+        timeout = math.inf
     return start_watch.Meeting(place, address, timeout)

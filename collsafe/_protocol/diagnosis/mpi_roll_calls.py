@@ -166,6 +166,10 @@ def _is_held(rank: int, stuck: _Needs, present: Mapping[int, Presence], threaded
         # A vote needs every rank, so one stuck rank is enough to hold it up.
         return not stuck.keys().isdisjoint(stuck[rank])
     if awaits in (Awaits.PLAIN_COLLECTIVE, Awaits.PLAIN_SEND):
+        # Counts may differ in a sound job, since they miss a call from C and include one that has
+        # raised. So they prove nothing while any rank that takes part can still come to the call.
+        if not all(member in stuck for member in present[rank].answer.needs):
+            return False
         return any(peer in stuck and peer not in threaded for peer in stuck[rank])
     if awaits in (Awaits.MESSAGE, Awaits.PLAIN_RECEIVE):
         # Any one sender can end the wait, even another thread of the rank itself.

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from collsafe._protocol import hints
 from collsafe._protocol.diagnosis.roll import Roll, awaited_ops
 from collsafe._protocol.messages import Answer, Cause, State
 from collsafe._protocol.text import MAX_MESSAGE, clip, name_ranks
@@ -54,7 +55,19 @@ def blame(cause: Cause, roll: Roll) -> Cause:
         ranks=ranks,
         hosts=tuple(roll.hosts.get(rank, "") for rank in ranks),
         message=clip(message, MAX_MESSAGE),
-        hint=_HINT,
+        hint=_hint(lacking[0], waiting[0]),
+    )
+
+
+def _hint(lacking: Answer, waiting: Answer) -> str:
+    """A backward pass that raises halfway leaves the same traces as a parameter that is unused."""
+    around_backward = waiting.source.inside if waiting.source else ()
+    tries = [statement for statement in around_backward if statement.kind == hints.TRY]
+    if not tries:
+        return _HINT
+    return (
+        f"if rank {lacking.rank} caught an exception in the `try` at {tries[-1].site}, "
+        f"{hints.AGREE}. If not, {_HINT}"
     )
 
 

@@ -6,7 +6,8 @@ handler that only sleeps. It stops the one thread that has failed, and the monit
 its peers. When the sleep is over the abort takes its course, so the delay has a bound whatever
 else happens.
 
-Any other abort is let through as soon as a monitor sees it.
+Any other SIGABRT is let through as soon as a monitor sees it. That holds even after the sleep,
+since a signal that did not come from ``abort`` would otherwise be swallowed.
 """
 
 from __future__ import annotations
@@ -46,36 +47,32 @@ def disarm() -> None:
     if not _is_armed:
         return
     _is_armed = False
-    if not is_held and _aborting_thread() is not None:
-        _let_through()
+    if not is_held and handlers.has_slept_on(signal.SIGABRT, _MARK):
+        os.kill(os.getpid(), signal.SIGABRT)
     handlers.stop_sleeping_on(signal.SIGABRT)
 
 
 def attend(job: Job) -> None:
     """Act on an abort that the handler is holding up, if there is one. A monitor calls it often."""
     global is_held
-    if not _is_armed or is_held:
+    if not _is_armed or is_held or not handlers.has_slept_on(signal.SIGABRT, _MARK):
         return
-    thread_name = _aborting_thread()
-    if thread_name is None:
+    if not _aborting_thread().startswith(_GLOO_THREADS):
+        disarm()
         return
-    if not thread_name.startswith(_GLOO_THREADS):
-        _let_through()
     is_held = True
     job.system.start("abort", lambda: _report_and_exit(job))
 
 
-def _aborting_thread() -> str | None:
-    """The name of the thread that sleeps in the handler, if any does."""
-    if handlers.is_claimed(signal.SIGABRT):
-        return None  # The handler takes itself away as it begins.
+def _aborting_thread() -> str:
+    """The name of the thread that sleeps in the handler. Empty if none does."""
     for task in Path("/proc/self/task").glob("*"):
         with contextlib.suppress(OSError, KeyError):  # The thread may have ended.
             lines = (task / "status").read_text(errors="replace").splitlines()
             fields = dict(line.partition(":")[::2] for line in lines)
             if _is_mask_of_handler(int(fields["SigBlk"], 16)):
                 return fields["Name"].strip()
-    return None
+    return ""
 
 
 def _is_mask_of_handler(mask: int) -> bool:
@@ -84,10 +81,6 @@ def _is_mask_of_handler(mask: int) -> bool:
 
     # Some libraries start their threads with all signals blocked.
     return is_blocked(signal.SIGABRT) and is_blocked(_MARK) and not is_blocked(signal.SIGWINCH)
-
-
-def _let_through() -> None:
-    os.kill(os.getpid(), signal.SIGABRT)
 
 
 def _report_and_exit(job: Job) -> None:

@@ -131,7 +131,15 @@ def sleep_once_on(number: signal.Signals, also_blocking: signal.Signals) -> bool
         return False
     action = _Sigaction(handler=_address_of_sleep(), flags=_SA_RESETHAND)
     action.mask[0] = 1 << (also_blocking - 1)
-    return bool(ctypes.CDLL(None).sigaction(number, ctypes.byref(action), None) == 0)
+    return bool(_c_library().sigaction(number, ctypes.byref(action), None) == 0)
+
+
+def has_slept_on(number: signal.Signals, also_blocking: signal.Signals) -> bool:
+    """Whether the signal has come since ``sleep_once_on``. The sleep may be over."""
+    action = _Sigaction()
+    _c_library().sigaction(number, None, ctypes.byref(action))
+    # Linux then takes away the handler alone. A program that does so replaces the mask too.
+    return not action.handler and bool(action.mask[0] >> (also_blocking - 1) & 1)
 
 
 def stop_sleeping_on(number: signal.Signals) -> None:
@@ -141,9 +149,13 @@ def stop_sleeping_on(number: signal.Signals) -> None:
         c_function("PyOS_setsig", ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(number, None)
 
 
-@functools.cache
 def _address_of_sleep() -> int | None:
-    return ctypes.cast(ctypes.CDLL(None).sleep, ctypes.c_void_p).value
+    return ctypes.cast(_c_library().sleep, ctypes.c_void_p).value
+
+
+@functools.cache
+def _c_library() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)  # Its functions keep the GIL, so no thread has to wait to regain it.
 
 
 # Signals without a handler
