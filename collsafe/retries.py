@@ -113,6 +113,10 @@ def attempts(
     pieces do not give that gradient, or do not fit, the *fallback* runs the whole batch with its
     activations on the host.
 
+    A ``NonFiniteError`` or a ``SpikeError`` in ``retry`` is not a matter of memory. The step runs
+    just once more, unchanged. If the fault is gone, the step counts. If it repeats, ``skip``
+    applies, or the error says that it can be reproduced. See ``docs/hardware.md``.
+
     Every attempt repeats the body's other side effects, such as logging or adding to a counter.
     With gradient accumulation, put all micro-batches of an update inside one attempt, since a
     failure drops the gradients of them all. See ``docs/retries.md`` for examples.

@@ -313,6 +313,8 @@ class StepBlock:
             self.is_quiet = running.block.sums == Sums()
         if options.policy.skip.classes:
             self._skip_record(running).note_pass()
+        if options.after_pass is not None:
+            options.after_pass()
         if options.scope is Scope.STEP:
             assert running.tracked is not None
             rechecks.after_pass(running.team, running.tracked)

@@ -77,6 +77,8 @@ class StepOptions(NamedTuple):
     """Runs when the body is over, and is told whether that has raised. It may fail the step."""
     has_news: Callable[[], bool] | None = None
     """Asked at the exit. The answers are sent with the vote, and give ``StepBlock.is_quiet``."""
+    after_pass: Callable[[], None] | None = None
+    """Runs on every rank once the block has passed on all."""
     report_failure: Callable[[Failed, Decision], Report] | None = None
     """Runs on every rank once the policy has decided on an error."""
 

@@ -8,13 +8,14 @@ the same options, the same verdict, and a history of the same earlier decisions.
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from collsafe._protocol.causes import lineage
 from collsafe._protocol.facts import JUMPED, UPDATED, values_of
 from collsafe._protocol.messages import Verdict
-from collsafe.errors import RankError
+from collsafe.errors import NonFiniteError, RankError, SpikeError
 
 __protected__ = True
 
@@ -82,6 +83,10 @@ class ErrorClasses:
         return all(self.covers(cause.lineage + cause.wrapped) for cause in verdict.causes)
 
 
+BAD_VALUES = ErrorClasses.checked((NonFiniteError, SpikeError), "retry")
+"""Less memory does not mend these. Their retry is a *rerun*: once more, in the very same way."""
+
+
 @dataclass(frozen=True)
 class Policy:
     """Which recoveries the user has asked for. By default every failure is raised."""
@@ -96,6 +101,8 @@ class Policy:
     """Whether the work is saved before an error ends the job."""
     uncounted: ErrorClasses = ErrorClasses()
     """The classes in ``retry`` that collsafe itself raises to end a run. They use up no try."""
+    is_rerun: bool = False
+    """Whether the block runs a step once more that has had a bad value."""
 
     def __post_init__(self) -> None:
         limit = self.max_skips
@@ -108,6 +115,22 @@ class Policy:
     def expects(self, class_names: Collection[str]) -> bool:
         """Whether an exception with these classes and bases may be skipped or retried."""
         return self.skip.covers(class_names) or self.retry.covers(class_names)
+
+    @property
+    def reruns(self) -> bool:
+        """Whether some kind of bad value leads to a rerun."""
+        return self.tries > 1 and _includes_bad_values(self.retry)
+
+
+@functools.lru_cache(maxsize=64)  # It is asked in every step.
+def _includes_bad_values(retry: ErrorClasses) -> bool:
+    is_subclass = any(issubclass(given, BAD_VALUES.classes) for given in retry.classes)
+    return is_subclass or any(retry.covers(lineage(bad)) for bad in BAD_VALUES.classes)
+
+
+def is_bad_value(verdict: Verdict) -> bool:
+    """Whether the block has failed on nothing but NaN, Inf or spikes."""
+    return bool(verdict.causes) and BAD_VALUES.covers_all(verdict)
 
 
 @dataclass(frozen=True)
@@ -163,7 +186,10 @@ def decide(policy: Policy, verdict: Verdict, history: History) -> Decision:
     if not is_put_back:
         return Raise()
 
-    has_try_left = history.try_number < policy.tries or policy.uncounted.covers_all(verdict)
+    if is_bad_value(verdict):
+        has_try_left = policy.tries > 1 and not policy.is_rerun
+    else:
+        has_try_left = history.try_number < policy.tries or policy.uncounted.covers_all(verdict)
     # Python cannot cancel a jump (``return``, ``break`` or ``continue``). The rank that jumps would
     # go one way, and the others on below the block.
     is_covered = any(kinds and kinds.covers_all(verdict) for kinds in (policy.retry, policy.skip))

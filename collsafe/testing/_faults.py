@@ -10,6 +10,7 @@ import math
 import os
 import re
 import signal
+import struct
 import sys
 import time
 from collections.abc import Callable
@@ -106,6 +107,59 @@ def _is_floating_point(leaf: Any) -> bool:
     return is_tensor(leaf) and leaf.is_floating_point()
 
 
+def _flip_bit(shot: Shot) -> Any:
+    """A copy of the site's value, with the highest bit of one number's exponent flipped.
+
+    The number is the largest below 1 in the first leaf of floats, so that it comes out huge and
+    yet finite. That is the flip which no check for NaN finds.
+    """
+    has_flipped = False
+
+    def flip_leaf(leaf: Any) -> Any:
+        nonlocal has_flipped
+        if has_flipped or not _is_floating_point(leaf):
+            return leaf
+        flipped = _with_flipped_bit(leaf)
+        has_flipped = flipped is not None
+        return flipped if has_flipped else leaf
+
+    spoiled = map_pytree(flip_leaf, shot.value)
+    if not has_flipped:
+        raise NothingToSpoil
+    return spoiled
+
+
+def _with_flipped_bit(leaf: Any) -> Any:
+    """None if this rank holds no number of the leaf in a dense tensor or an array."""
+    if isinstance(leaf, float):
+        (bits,) = struct.unpack("q", struct.pack("d", leaf))
+        return struct.unpack("d", struct.pack("q", bits ^ _highest_exponent_bit(8)))[0]
+
+    if is_tensor(leaf):
+        from collsafe._torch import survey  # It imports torch.
+
+        torch = sys.modules["torch"]
+        if leaf.layout is not torch.strided:
+            return None
+        copy = leaf.clone(memory_format=torch.contiguous_format)
+        values = survey.local_shard(copy).detach().view(-1)
+        integers = getattr(torch, f"int{8 * values.itemsize}")
+    else:
+        copy = sys.modules["numpy"].array(leaf, order="C")
+        values = copy.reshape(-1)
+        integers = f"i{values.itemsize}"
+    if not len(values):
+        return None
+    position = int((abs(values) * (abs(values) < 1)).argmax())
+    values.view(integers)[position] ^= _highest_exponent_bit(values.itemsize)
+    return copy
+
+
+def _highest_exponent_bit(byte_count: int) -> int:
+    """In every format of float, it is the one after the sign."""
+    return 1 << (8 * byte_count - 2)
+
+
 def _be_slow(shot: Shot) -> None:
     time.sleep(shot.seconds or _SLOW_SECONDS)
 
@@ -147,6 +201,7 @@ _BUILT_IN = (
     ),
     Fault("nan", "turns the site's values into NaN", functools.partial(_spoil, math.nan)),
     Fault("inf", "turns the site's values into Inf", functools.partial(_spoil, math.inf)),
+    Fault("bit_flip", "flips a bit in one of the site's values, which makes it huge", _flip_bit),
     Fault("slow", "sleeps for seconds= (default 2)", _be_slow),
     Fault("hang", "sleeps for ever, or for seconds=", _hang, fells=True),
     Fault("gil_hang", "the same, holding the GIL", _hang_with_gil, fells=True),

@@ -60,6 +60,8 @@ class Run:
     It is set while the loop is not known to call ``split``.
     """
     is_last: bool = False
+    is_rerun: bool = False
+    """Whether it repeats a run that has had a bad value, to see whether that comes again."""
 
 
 class Ending(enum.Enum):
@@ -69,6 +71,8 @@ class Ending(enum.Enum):
     """collsafe has ended the run, having seen enough."""
     RETRIED_ERROR = enum.auto()
     """The run has failed on an error that ``retry=`` names."""
+    BAD_VALUE = enum.auto()
+    """The run has failed on a NaN, an Inf or a spike, and a rerun is due."""
     OTHER_ERROR = enum.auto()
 
 

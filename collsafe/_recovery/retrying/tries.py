@@ -7,6 +7,9 @@ After the first failure, the order is:
    call ``split`` runs whole in each try, with its activations on the host.
 3. The *fallback*: the whole batch with its activations on the host. It comes early if a check
    finds that the batch cannot be cut.
+
+A run that fails on a bad value is outside this order. It is followed by its *rerun*, and a bad
+value in that is final.
 """
 
 from __future__ import annotations
@@ -28,9 +31,19 @@ from collsafe._protocol.text import first_line, name_ranks, printable
 from collsafe._recovery.block import StepBlock
 from collsafe._recovery.exchange import add_up
 from collsafe._recovery.options import Report, StepOptions
-from collsafe._recovery.policy import Decision, ErrorClasses, Policy, Raise, Refusal, Retry
+from collsafe._recovery.policy import (
+    Decision,
+    ErrorClasses,
+    Policy,
+    Raise,
+    Refusal,
+    Retry,
+    is_bad_value,
+)
+from collsafe._recovery.retrying import transients
 from collsafe._recovery.retrying.advice import Adviser, FinishedStep
 from collsafe._recovery.retrying.check import Check, Exact, Finding, Inexact
+from collsafe._recovery.retrying.contributions import Contributions
 from collsafe._recovery.retrying.runner import Runner
 from collsafe._recovery.retrying.runs import (
     Cutting,
@@ -42,7 +55,7 @@ from collsafe._recovery.retrying.runs import (
     RunOver,
     UnsoundPieces,
 )
-from collsafe._runtime import journal
+from collsafe._runtime import contacts, journal
 from collsafe._runtime.block import Failed
 from collsafe._runtime.cpython import frames
 from collsafe._runtime.team import Team
@@ -57,6 +70,11 @@ _ON_THE_HOST = "whole, with its activations on the host"
 _EARLIER_GRADIENTS_LOST = (
     "the failure has also cost the gradients from before the attempt. "
     "Put the whole accumulation window in one attempt"
+)
+_ONCE_MORE = "once more, unchanged, to see whether the fault repeats"
+_REPRODUCED = (
+    "its fault can be reproduced: it came again when the same batch ran once more with the same "
+    "random state. That points to the data or the model, and not to a passing fault of the hardware"
 )
 _MAX_REASON_LENGTH = 500
 _FIRST_RUN = Run()
@@ -112,6 +130,8 @@ class Tries:
         """The number of the present try. A check and the fallback keep the number of their try."""
         self.retries = 0
         """How often the step has failed and been run again. Checks do not count."""
+        self._reruns = 0
+        """How many of the retries were for a bad value."""
         self.runner = Runner(_FIRST_RUN)
         """The runner of the present run."""
 
@@ -124,6 +144,10 @@ class Tries:
         self._rows = 0
         self._whole_may_fit = True
         self._why_not_cut: str | None = None
+
+        self._contributions: Contributions | None = None
+        """Those of the window since its latest failure. None unless a rerun may follow."""
+        self._failed_contributions: Contributions | None = None
 
         self._first_failure: Failed | None = None
         self._latest_failure: Verdict | None = None
@@ -140,11 +164,11 @@ class Tries:
         A step of several micro-batches calls this for each of them, and the count goes on.
         """
         self._policy = options.policy
-        runs = self._runs()
+        runs = self._with_reruns(self._runs())
         run = next(runs)
         while True:
             self.runner = Runner(run, self._cleared[:], self._dropped_weight_ids, self._check_loop)
-            block = StepBlock(target, self._options_for(run, options), self.number)
+            block = StepBlock(target, self._options_for(run, options), self._number_of(run))
             try:
                 yield block
             except GeneratorExit:
@@ -171,13 +195,20 @@ class Tries:
             # A run that ended as planned has used its graph up.
             if self._result.ending is not Ending.AS_PLANNED:
                 _free_memory()
+            self._failed_contributions = self._contributions
+            self._contributions = None
             run = runs.send(self._result)
 
     def log_advice(self, remedy: str = _ADVICE_FOR_OWN_LOOP) -> None:
         """Call it when the step is over. ``Adviser.note`` explains ``remedy``."""
         if self._logs and self._policy.retry:
             pieces = self.runner.cutting_of(0).count
-            self._loop().adviser.note(FinishedStep(self.retries > 0, pieces, self._rows), remedy)
+            self._loop().adviser.note(FinishedStep(self._is_cramped, pieces, self._rows), remedy)
+
+    @property
+    def _is_cramped(self) -> bool:
+        """Whether the step has had a retry that is meant to save memory."""
+        return self.retries > self._reruns
 
     def _loop(self) -> _Loop:
         loop = _loops.get(self._owner)
@@ -188,6 +219,21 @@ class Tries:
 
     # The order of the runs
 
+    def _with_reruns(self, runs: Generator[Run, Result, None]) -> Generator[Run, Result, None]:
+        """Yield the same runs, and a rerun after each that has failed on a bad value."""
+        run = next(runs)
+        while True:
+            result = yield run
+            if result.ending is Ending.BAD_VALUE:
+                self._announce(_ONCE_MORE)
+                self._reruns += 1
+                result = yield dataclasses.replace(run, is_rerun=True)
+            run = runs.send(result)
+
+    def _number_of(self, run: Run) -> int:
+        """A rerun is shown as the next try. It uses up none, and so leads to no finer cut."""
+        return self.number + run.is_rerun
+
     def _runs(self) -> Generator[Run, Result, None]:
         """Yield the runs in order. The generator is sent the result of each that was put back."""
         style = self._style
@@ -195,7 +241,7 @@ class Tries:
         # Reset these, since they are about one micro-batch, and the window may have had others.
         self._first_failure = None
         self._why_not_cut = None
-        if not self.retries:
+        if not self._is_cramped:
             yield _FIRST_RUN
             if style.is_trainer and style.trains:
                 self._announce(_ON_THE_HOST)
@@ -299,38 +345,54 @@ class Tries:
                 has_raised = True
                 raise
             finally:
+                if self._contributions is not None:
+                    contacts.remove(self._contributions)
                 runner.end(has_raised)
 
         return options._replace(
             policy=options.policy if run is _FIRST_RUN else self._policy_for(run),
             after_entry=self._begin_body,
             before_exit=end_body,
+            after_pass=self._record_transient_fault if run.is_rerun else None,
             report_failure=self._report,
         )
 
     def _begin_body(self, tracked: TrackedStep) -> None:
         self._team = tracked.state.team
         self.runner.begin(tracked, self._style.trains)
+        if self._policy.reruns and not self.runner.is_check:
+            self._contributions = self._contributions or Contributions()
+            contacts.add(self._contributions)
+
+    def _record_transient_fault(self) -> None:
+        tracked = self.runner.tracked
+        failed = self._failed_contributions or Contributions()
+        passed = self._contributions or Contributions()
+        assert tracked is not None and self._latest_failure is not None
+        transients.record(tracked, self._latest_failure, failed, passed)
 
     def _policy_for(self, run: Run) -> Policy:
         """A policy under which the block ends quietly exactly if another run will follow."""
         policy = self._policy
+        number = self._number_of(run)
         retried = _classes(RunOver, UnsoundPieces, *policy.retry.classes)
         if not self._style.trains:
             retried = policy.retry  # An evaluation has nothing to fall back on.
         return dataclasses.replace(
             policy,
             retry=retried if run.measure is None else _ALL_BUT_MISUSE,
-            tries=self.number if run.is_last else self.number + 1,
+            tries=number if run.is_last else number + 1,
             uncounted=_RUN_OVER,
+            is_rerun=run.is_rerun,
         )
 
     def _report(self, failed: Failed, decision: Decision) -> Report:
         """Take note of a run that has failed, and say how its block is to report that."""
         verdict = failed.verdict
-        if self._first_failure is None:
-            self._first_failure = failed
-        first = self._first_failure
+        first = self._first_failure or failed
+        # A bad value may pass, and is then not what a later error is about.
+        if not is_bad_value(verdict):
+            self._first_failure = first
         is_put_back = verdict.problem is None and UPDATED not in verdict.facts
         if not is_put_back:
             return Report(failed)
@@ -339,6 +401,8 @@ class Tries:
 
         ending = self._ending_of(verdict)
         if not isinstance(decision, Retry):
+            if ending is Ending.BAD_VALUE and self.runner.run.is_rerun:
+                return Report(failed, _REPRODUCED)
             if _has(verdict, _UNSOUND) and not self._style.trains:
                 return Report(first, explain_refused_evaluation(_reason(verdict)))
             if self._why_not_cut is not None and ending is Ending.RETRIED_ERROR:
@@ -350,7 +414,7 @@ class Tries:
         self._result = Result(ending, _reason(verdict), runner.survey, runner.record)
         if BACKWARD in verdict.facts and runner.tracked is not None:
             self._dropped_weight_ids.update(map(id, runner.tracked.weights_with_spent_gradients()))
-        if ending is Ending.RETRIED_ERROR and not runner.run.is_optional:
+        if ending in (Ending.RETRIED_ERROR, Ending.BAD_VALUE) and not runner.run.is_optional:
             self._latest_failure = verdict
             return Report(failed)
         return Report(first, is_incident=False)
@@ -360,6 +424,8 @@ class Tries:
             return Ending.AS_PLANNED
         if _has(verdict, _UNSOUND):
             return Ending.OTHER_ERROR
+        if is_bad_value(verdict) and not self.runner.is_check:
+            return Ending.BAD_VALUE
         errors_that_are_expected = _classes(RunOver, *self._policy.retry.classes)
         if errors_that_are_expected.covers_all(verdict):
             return Ending.RETRIED_ERROR

@@ -115,7 +115,7 @@ class Recording(Observer):
         """Take note that all pieces of a batch have run."""
 
     def before_backward(self, call: BackwardCall) -> None:
-        self.record.is_scaled = self._has_loss_scaler()
+        self.record.is_scaled = has_loss_scaler(self._step)
         # The graph tells which weights get a gradient, whatever the target or the framework is.
         leaves = gradients.leaves_behind(call.outputs)
         weights = []
@@ -131,12 +131,6 @@ class Recording(Observer):
             if id(weight) not in self._hooks:
                 hook = functools.partial(self._note, Stage.PRODUCED, weight)
                 self._hooks[id(weight)] = weight.register_hook(hook)
-
-    def _has_loss_scaler(self) -> bool:
-        for part in self._step.parts:
-            if isinstance(part, ScalerPart) and part.scaler.is_enabled():
-                return True
-        return any(adapter.scales_loss() for adapter in self._step.snapshots.adapters())
 
     @internals.never_compiled
     def _note(self, stage: Stage, weight: torch.Tensor, gradient: torch.Tensor | None) -> None:
@@ -277,6 +271,13 @@ class CheckRecording(Recording):
         self.record.epsilon = self._operators.epsilon
         for weight, gradient in gradients.with_gradients(self._without_earlier_gradient or []):
             self._note(Stage.KEPT, weight, gradient)
+
+
+def has_loss_scaler(step: StepState) -> bool:
+    for part in step.parts:
+        if isinstance(part, ScalerPart) and part.scaler.is_enabled():
+            return True
+    return any(adapter.scales_loss() for adapter in step.snapshots.adapters())
 
 
 def _drop(activation: torch.Tensor) -> None:

@@ -56,6 +56,7 @@ _KINDS = {
     "error": Kind(Role.FAILURE, Tone.ERROR, "Error"),
     "lost": Kind(Role.FAILURE, Tone.ERROR, "Lost rank"),
     "stall": Kind(Role.FAILURE, Tone.ERROR, "Stall"),
+    "transient": Kind(Role.INCIDENT, Tone.WARNING, "Transient fault"),
     "divergence": Kind(Role.INCIDENT, Tone.ERROR, "Divergence"),
     "wait": Kind(Role.INCIDENT, Tone.WAIT, "Long wait"),
     "rescue": Kind(Role.SAVE, label="Rescue"),

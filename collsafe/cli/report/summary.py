@@ -17,7 +17,7 @@ from collsafe.cli.report.jobs import Job
 from collsafe.cli.report.liveness import Liveness
 from collsafe.cli.report.outcomes import Ending, Outcome
 from collsafe.cli.report.reading import Journal, Unread
-from collsafe.cli.report.suspects import FailingHost, FailingRank, FatalHost
+from collsafe.cli.report.suspects import FailingHost, FailingRank, FatalHost, FaultyHost
 from collsafe.cli.report.tally import Tally
 
 _JSON_FORMAT = 1
@@ -58,6 +58,7 @@ class Summary:
     causes: list[Cause]
     """The costliest first."""
     fatal_hosts: list[FatalHost]
+    faulty_hosts: list[FaultyHost]
     failing: list[FailingRank | FailingHost]
     waited_for: list[Straggler]
     """The worst first."""
@@ -136,6 +137,7 @@ def summarise(journal: Journal, sums: Sums) -> Summary:
         jobs=all_jobs,
         causes=sums.causes.costliest_first(),
         fatal_hosts=suspects.fatal_hosts(all_jobs, sums.tallies),
+        faulty_hosts=suspects.faulty_hosts(tallies),
         failing=suspects.failing(tallies),
         waited_for=sorted(stragglers, key=lambda straggler: -straggler.seconds),
         unread=journal.gaps.unread,

@@ -20,6 +20,7 @@ from collsafe.cli.report.tally import Tally
 _Name = TypeVar("_Name", int, str)
 
 _MAX_SUSPECTS = 10
+_MIN_TRANSIENT_FAULTS = 2
 _MAX_CHANCE = 0.1
 """A rank or host is named only if the chance of any failing so often by luck is below this."""
 _HARDWARE_ERROR = re.compile(r"\bECC\b|\bXid\b|uncorrectable NVLink|fallen off the bus")
@@ -58,6 +59,35 @@ class FatalHost:
     of: int
     take_out: bool
     """Whether that is more than chance, or a fault of the program, would explain."""
+
+
+@dataclass(frozen=True)
+class FaultyHost:
+    """A host on whose ``ranks`` several transient ``faults`` arose, ``of`` those in the journal."""
+
+    host: str
+    faults: int
+    of: int
+    ranks: list[int]
+
+
+def faulty_hosts(tallies: list[Tally]) -> list[FaultyHost]:
+    """The hosts with several transient faults, the worst first.
+
+    No share is expected of a host, since sound hardware has next to none.
+    """
+    faults: Counter[str] = Counter()
+    ranks: dict[str, set[int]] = defaultdict(set)
+    for job in tallies:
+        for (host, rank), count in job.transients_by_rank.items():
+            faults[host] += count
+            ranks[host].add(rank)
+    total = sum(job.kinds["transient"] for job in tallies)
+    return [
+        FaultyHost(host, count, of=total, ranks=sorted(ranks[host]))
+        for host, count in faults.most_common(_MAX_SUSPECTS)
+        if host and count >= _MIN_TRANSIENT_FAULTS
+    ]
 
 
 def failing(tallies: list[Tally]) -> list[FailingRank | FailingHost]:

@@ -86,6 +86,8 @@ class Tally:
         self.failures = 0
         self.failures_by_rank: Counter[int] = Counter()
         self.failures_by_host: Counter[str] = Counter()
+        self.transients_by_rank: Counter[tuple[str, int]] = Counter()
+        """The transient faults whose source is known, by its host and rank."""
         self.saves: list[Record] = []
         self.warnings: list[Record] = []
         self.last_error: Record | None = None
@@ -189,6 +191,8 @@ class Tally:
             self.failures += 1
             self.failures_by_rank.update(set(record.ranks))
             self.failures_by_host.update(set(filter(None, record.hosts)))
+        if record.kind == "transient":
+            self.transients_by_rank.update(zip(record.hosts, record.ranks, strict=False))
         if record.kind in ("wait", "stall"):
             wait = _Wait(record.time, record.seconds_lost, record.rank, (*record.ranks,), cause)
             self._count_wait(wait, wait.seconds)

@@ -62,6 +62,11 @@ def alarms(summary: Summary) -> list[str]:
         for host in summary.fatal_hosts
         if host.take_out
     ]
+    lines += [
+        f"Test the hardware of {_name(host.host)}: {host.faults:,} of the "
+        f"{counted(host.of, 'transient fault')} arose there, on {name_ranks(host.ranks)}."
+        for host in summary.faulty_hosts[:_MAX_LISTED]
+    ]
     unsaved = [job for job in summary.jobs if job.rescue and job.rescue.saved.is_loss]
     if unsaved:
         lines.append(f"The work of {_some_jobs(unsaved)} could not be saved.")

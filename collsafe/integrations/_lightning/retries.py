@@ -25,6 +25,7 @@ from collsafe._recovery.retrying.runs import WHOLE, Cutting, Run, UnsoundPieces,
 from collsafe._recovery.retrying.tries import explain_refused_evaluation
 from collsafe._runtime.team import Team
 from collsafe._settings import log
+from collsafe._step.restore.generators import SavedGenerators
 from collsafe.integrations._lightning.metrics import HeldLogs, MetricsSnapshot
 from collsafe.integrations._shared.cutter import Cutter, times_share
 from collsafe.integrations._shared.evaluation import PieceEvaluator
@@ -42,6 +43,8 @@ class _KeptBatch(NamedTuple):
 
     batch_index: int
     arguments: dict[str, Any]
+    generators: SavedGenerators | None = None
+    """As they were before it, where the loader may have drawn since the window's previous batch."""
 
 
 _MakeClosure = Callable[[_KeptBatch], Any]
@@ -86,7 +89,10 @@ class Retries:
                 "guard cannot cut a step that updates by itself or takes dataloader_iter. "
                 "Leave out retry=, and use collsafe.attempts inside training_step."
             )
-        self._window.append(_KeptBatch(run_arguments[1], step_arguments.copy()))
+        generators = None
+        if self._window and self._options.policy.reruns:
+            generators = SavedGenerators(self._options.ignore, self._options.restore)
+        self._window.append(_KeptBatch(run_arguments[1], step_arguments.copy(), generators))
         step_arguments["batch"] = self._cutter.whole(step_arguments["batch"])
         self._has_run_batch = False
         self._logged_in_checks = {}
@@ -143,7 +149,8 @@ class Retries:
         def run_all_pieces() -> Any:
             engine = getattr(self._trainer.strategy, "deepspeed_engine", None)
             for number in range(first_number, present_number):
-                self._train_in_pieces(make_closure, runner, number)
+                with self._averaging_as_at_first(runner):
+                    self._train_in_pieces(make_closure, runner, number)
                 if engine is not None:
                     # The engine's ``step`` counted this batch the first time.
                     engine.micro_steps += 1
@@ -156,9 +163,19 @@ class Retries:
         closure.closure = run_all_pieces
         return closure
 
+    def _averaging_as_at_first(self, runner: Runner) -> AbstractContextManager[None]:
+        """For an earlier batch. A rerun must leave it unaveraged, or it would round otherwise."""
+        strategy = self._trainer.strategy
+        if runner.run.is_rerun and hasattr(strategy, "block_backward_sync"):
+            blocking: AbstractContextManager[None] = strategy.block_backward_sync()
+            return blocking
+        return contextlib.nullcontext()
+
     def _train_in_pieces(self, make_closure: _MakeClosure, runner: Runner, number: int) -> Any:
         """Run the window's batch with this number. Returns Lightning's result for all of it."""
         kept = self._window[number]
+        if runner.run.is_rerun and kept.generators is not None:
+            kept.generators.restore()
         # Only the present batch logs and counts. An earlier batch has done so before, and a check
         # must not.
         counts = number == len(self._window) - 1 and not runner.is_check
@@ -265,9 +282,11 @@ class Retries:
         metrics = MetricsSnapshot(self._trainer)
 
         def run_try(runner: Runner) -> Any:
-            if runner.run.cutting.count == 1:
+            is_whole = runner.run.cutting.count == 1
+            if runner.run.is_rerun or not is_whole:
+                metrics.restore()
+            if is_whole:
                 return plain(self._cutter.whole(batch), *args)
-            metrics.restore()
             team = team_of(self._target()) if self._evaluates_together else None
             return self._evaluate_in_pieces(lambda piece: plain(piece, *args), batch, runner, team)
 

@@ -94,7 +94,10 @@ class Retries:
                 continue
             pieces = self._cutter.pieces(runner, inputs, number)
             may_update = number == last_number and not runner.is_check
-            with self._metrics_as_of_one_batch(inputs, pieces, counts=not runner.is_check):
+            with (
+                self._averaging_as_at_first(runner, is_earlier=number < last_number),
+                self._metrics_as_of_one_batch(inputs, pieces, counts=not runner.is_check),
+            ):
                 for piece in pieces:
                     loss_count = 1 if piece is pieces[0] else 0  # All pieces count as one loss.
                     with (
@@ -111,6 +114,14 @@ class Retries:
                 self._evaluator.known_rules[_LOSS] = runner.cutting_of(number).weighting
         runner.end_check()
         return functools.reduce(operator.add, losses)
+
+    def _averaging_as_at_first(
+        self, runner: Runner, is_earlier: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """A rerun must average the gradients where the first run did, or it rounds otherwise."""
+        if runner.run.is_rerun and is_earlier and self._trainer.accelerator.sync_gradients:
+            return only_accumulating(self._trainer)
+        return contextlib.nullcontext()
 
     def _train_piece(self, training_step: TrainingStep, piece: Piece, items_in_window: Any) -> Any:
         self._share = piece.share
@@ -132,10 +143,11 @@ class Retries:
             # Free any output that this rank got in the failed try. The retry needs the memory.
             output = None
             with block:
+                if tries.retries:
+                    metrics.restore()
                 if tries.number == 1:
                     output = prediction_step(self._cutter.whole(inputs))
                 else:
-                    metrics.restore()
                     output = self._predict_in_pieces(prediction_step, inputs, tries.runner)
         return output
 
@@ -185,6 +197,20 @@ class Retries:
         sizes = [size_of(piece.batch, weighting) if piece.share else 0.0 for piece in pieces]
         yield
         metrics.merge_pieces(inputs, sizes)
+
+
+@contextlib.contextmanager
+def only_accumulating(trainer: Any) -> Iterator[None]:
+    """What Trainer's loop puts around each micro-batch of a window but the last."""
+    accelerator = trainer.accelerator
+    gradient_state = accelerator.gradient_state
+    with contextlib.ExitStack() as stack:
+        gradient_state._set_sync_gradients(False)
+        stack.callback(gradient_state._set_sync_gradients, True)
+        syncs_each_batch = gradient_state.plugin_kwargs.get("sync_each_batch", False)
+        if not (syncs_each_batch or trainer.is_deepspeed_enabled):
+            stack.enter_context(accelerator.no_sync(trainer.model_wrapped))
+        yield
 
 
 def _items_for(piece: Piece, items: Any) -> Any:
