@@ -256,7 +256,8 @@ def test_it_says_once_which_batch_size_fits_and_then_skip_applies(shared_tmp_pat
         "and multiply gradient_accumulation_steps"
     )
     counts = [caplog.text.count(text) for text in (advice, "skipped a step", "attempt 4 of 4")]
-    assert counts == ([0, 0, 0] if rank else [1, 1, 1])
+    # The last window has two micro-batches, and each fails in forward.
+    assert counts == ([0, 0, 0] if rank else [1, 2, 2])
 
 
 @pytest.mark.sampled(keep=1)

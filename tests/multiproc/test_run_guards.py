@@ -61,14 +61,14 @@ def test_a_trainer_skips(way, shared_tmp_path, caplog):
 
 
 def test_a_trainer_retries_an_error_that_the_program_defines_late(rank, shared_tmp_path, caplog):
-    as_under_run(retry="badbatch")
+    as_under_run(retry="definedlate")  # No other test module may have a class of that name.
     trainer = make_trainer(shared_tmp_path, Items(range(8)))
     plain_step = trainer.training_step
     faults = []
 
     def training_step(*arguments):
         if rank == 1 and not faults:
-            faults.append(type("BadBatch", (Exception,), {})())
+            faults.append(type("DefinedLate", (Exception,), {})())
             raise faults[0]
         return plain_step(*arguments)
 
@@ -76,7 +76,7 @@ def test_a_trainer_retries_an_error_that_the_program_defines_late(rank, shared_t
     trainer.train()
     assert (trainer.state.global_step, len(faults)) == (2, rank)
     assert trainer.state.log_history[0]["retries"] == 1
-    assert rank or "--retry badbatch has no effect so far" in caplog.text
+    assert rank or "--retry definedlate has no effect so far" in caplog.text
 
 
 @pytest.mark.inject("oom@backward:rank=1,step=2")
