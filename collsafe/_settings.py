@@ -10,6 +10,7 @@ from __future__ import annotations
 import difflib
 import functools
 import logging
+import math
 import numbers
 import os
 import re
@@ -65,6 +66,8 @@ class Settings(NamedTuple):
 
 latest = Settings()
 """What ``read`` last returned."""
+timeout_limit = math.inf
+"""No finite timeout is longer than this. Only a drill lowers it, before the script starts."""
 
 # For speed, ``read`` looks into the private table behind ``os.environ``. ``os.environ.get`` takes a
 # microsecond for each variable that is not set, and a whole block on MPI takes only some fifteen.
@@ -99,7 +102,13 @@ def _parse(*raw_values: bytes | str | None) -> Settings:
         if text:
             parse = parsers[type(Settings._field_defaults[name])]
             values[name] = parse(text, f"The environment variable {_PREFIX}{name.upper()}")
+    if "timeout" in values:
+        values["timeout"] = _limited(values["timeout"])
     return Settings(**values)
+
+
+def _limited(timeout: float) -> float:
+    return timeout if timeout == math.inf else min(timeout, timeout_limit)
 
 
 def _warn_of_unknown_names() -> None:
@@ -191,4 +200,4 @@ def seconds(value: object, source: str = "timeout") -> float:
             f"{source} must be more than 0 seconds, not {value!r}. "
             "For no limit, use infinity (inf)."
         )
-    return float(value)
+    return _limited(float(value))

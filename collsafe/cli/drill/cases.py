@@ -135,16 +135,18 @@ class Drill:
     def inject(self, specs: Sequence[Spec]) -> Case:
         """Run the script once with all these faults."""
         run = self._new_run(specs)
+        run_script = self._run_script
         environment = {}
         seconds_to_end = self.patience
         if any(_hangs_for_ever(spec) for spec in specs):
             # A stuck rank is found only when a block's timeout runs out, and nobody would drill
-            # for the default of 30 minutes.
+            # for the default of 30 minutes, or for as long as the script itself allows.
             environment["COLLSAFE_TIMEOUT"] = str(self.patience)
+            run_script = functools.partial(run_script, timeout_limit=self.patience)
             seconds_to_end += self.patience
         seconds_to_end += sum(_seconds_asleep(spec) for spec in specs)
 
-        with run.started(self._run_script, environment):
+        with run.started(run_script, environment):
             run.wait(_PATIENCES_UNTIL_FAULT * self.patience, lambda: run.fault_at is not None)
             run.wait(seconds_to_end, run.peers_done)
 

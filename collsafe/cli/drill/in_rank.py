@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from collsafe import _settings
 from collsafe._imports import after_import
 from collsafe.cli import _script
 
 
-def run_script(command: Sequence[str]) -> None:
+def run_script(command: Sequence[str], timeout_limit: float = math.inf) -> None:
     """Run the user's script. ``sys.exit(0)`` counts as returning."""
+    _settings.timeout_limit = timeout_limit
     after_import("torch", _keep_connections_open)
     try:
         _script.run_as_main(command)
