@@ -27,7 +27,7 @@ objection
 - ``body`` follows what the body does, and objects where padding could spoil a result. ``pace``
   counts its turns with no backward pass.
 - ``training`` does the same for torch, and keeps the padding out of the model, with ``gradients``,
-  ``buffers``, ``models``, ``collectives`` and ``hooks``. It hears of passes and updates from the
-  ``StepTracker``. ``step_check`` and ``trail`` find out which item a pass is on. Only these eight
-  import torch.
+  ``averages``, ``buffers``, ``models``, ``collectives`` and ``hooks``. It hears of passes and
+  updates from the ``StepTracker``. ``step_check`` and ``trail`` find out which item a pass is on.
+  Only these nine import torch.
 """

@@ -44,12 +44,22 @@ def is_programs_own(frame: FrameType | None) -> bool:
     return False  # A thread of autograd's, with none of the program's code on its stack.
 
 
+def is_in_optimizer_step(frame: FrameType | None) -> bool:
+    """Whether an optimizer issues the collective, as one does that averages gradients itself."""
+    return any(frames.module_of(caller) == "torch.optim.optimizer" for caller in frames.walk(frame))
+
+
+def sent_size(request: Request) -> int:
+    """How many floats this rank gives to the operation."""
+    return sum(tensor.numel() for tensor in request.inputs if tensor.is_floating_point())
+
+
 def summed_size(request: Request) -> int:
     """How many floats the operation adds up over the ranks."""
     call = request.call
     if not call.kind.startswith(_REDUCTIONS) or call.reduction not in _SUM_AND_AVERAGE:
         return 0
-    return sum(tensor.numel() for tensor in request.inputs if tensor.is_floating_point())
+    return sent_size(request)
 
 
 def recipients(ranks: tuple[int, ...], request: Request) -> tuple[int, ...]:

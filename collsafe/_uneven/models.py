@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -31,14 +32,17 @@ class Models:
     def __init__(self) -> None:
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._optimizers: list[weakref.ref[Any]] = []
+        self.scalers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.may_be_hidden = gc.get_freeze_count() > _MAX_FROZEN_BY_PYTHON
         """Whether ``gc.freeze`` has hidden objects from the scan."""
-        for found in survey.instances(nn.Module, Optimizer):
+        for found in survey.instances(nn.Module, Optimizer, GradScaler):
             # An object whose constructor has raised may lack its tables.
             if isinstance(found, nn.Module) and "_modules" in vars(found):
                 self._modules[id(found)] = found
             elif "param_groups" in vars(found):
                 self._optimizers.append(weakref.ref(found))
+            elif isinstance(found, GradScaler):
+                self.scalers.add(found)
 
     def include(self, root: nn.Module) -> list[nn.Module]:
         """Add a model that the scan may have missed. Returns the modules that are new."""

@@ -2,7 +2,8 @@
 
 The body may edit an item in place, as by ``labels -= 1``, and such an edit must not be made twice.
 Copying each item would slow every step. So only the first item is copied, and the last if the
-loader's length tells which that is. The copy is used whenever the latest item may have been edited.
+loader's length tells which that is. No count shows an edit through ``.data`` or NumPy, so a later
+item takes the copy's place only if it has nothing that could be edited.
 """
 
 from __future__ import annotations
@@ -25,44 +26,26 @@ class Spare(Generic[_T]):
 
     def __init__(self, first: _T) -> None:
         self._untouched: _T = _copied(first)
-        self._is_at_first = True
-        self._are_edits_counted = True
-        """False if the body edits tensors in a way that torch does not count, as through NumPy."""
-        self._note(first)
+        self.renew(first)
 
     def renew(self, item: _T) -> None:
         """Take a later item, which the body has not seen yet."""
-        if self._is_at_first:
-            self._are_edits_counted = _are_equal_on_host(self.latest, self._untouched)
-            self._is_at_first = False
-        self._note(item)
-
-    def _note(self, item: _T) -> None:
-        self._versions: list[tuple[Any, int]] = []
-        """Each tensor of the latest item, with torch's count of the writes to it."""
-        self._has_uncounted_field = False
+        self._can_latest_change = False
         self.latest = item
         try:
             self.latest = map_fields(item, self._note_field)  # The body may empty the original.
         except (ValueError, TypeError):
-            self._has_uncounted_field = True
+            self._can_latest_change = True
 
     def _note_field(self, name: str, field: Any) -> Any:
-        if walk.is_tensor(field) and not field.is_inference():
-            self._versions.append((field, field._version))
-        elif not isinstance(field, SINGLE_VALUE_TYPES):
-            self._has_uncounted_field = True
+        if not isinstance(field, SINGLE_VALUE_TYPES):
+            self._can_latest_change = True
         return field
 
     def copy(self) -> _T:
         """An item that the body has not edited, and that it may edit."""
-        item = self.latest if self._is_latest_untouched() else self._untouched
+        item = self._untouched if self._can_latest_change else self.latest
         return _copied(item)  # type: ignore[no-any-return]
-
-    def _is_latest_untouched(self) -> bool:
-        if self._is_at_first or self._has_uncounted_field or not self._are_edits_counted:
-            return False
-        return all(tensor._version == version for tensor, version in self._versions)
 
 
 def _copied(item: Any, depth: int = 0) -> Any:
@@ -103,16 +86,3 @@ def _holds_data(field: object) -> bool:
         return False
     values = fields_of(attributes).values()
     return any(walk.is_tensor(value) or _is_array(value) for value in values)
-
-
-def _are_equal_on_host(item: object, original: object) -> bool:
-    """Whether the items' tensors on the host are equal. Reading the others would stall a device."""
-    try:
-        pairs = zip(fields_of(item).values(), fields_of(original).values(), strict=True)
-        return all(
-            tensor.equal(other)
-            for tensor, other in pairs
-            if walk.is_tensor(tensor) and tensor.is_cpu
-        )
-    except Exception:
-        return False  # torch cannot compare every kind of tensor.

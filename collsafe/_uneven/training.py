@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from collsafe._protocol.messages import Verdict
 from collsafe._protocol.sums import Key
@@ -32,7 +33,7 @@ from collsafe._step.tracking.tracker import PATCHES, tracker
 from collsafe._store.team import StoreTeam
 from collsafe._torch import survey
 from collsafe._torch.tap.calls import Request
-from collsafe._uneven import buffers, collectives, gradients
+from collsafe._uneven import averages, buffers, collectives, gradients
 from collsafe._uneven.body import BOTH_CHOICES, Body, running
 from collsafe._uneven.models import Models, Weights
 from collsafe._uneven.step_check import StepCheck
@@ -54,6 +55,7 @@ of metrics has only a few floats.
 """
 
 _NEEDED_PATCHES = (Patch.PADDING, *PATCHES)
+_OBJECTION = "objection"
 
 _ENTERS_LOSS = (
     "This rank has run out of data and runs the loop on padding. Before its backward pass, the "
@@ -63,7 +65,19 @@ _ENTERS_LOSS = (
 _AVERAGED_TOO_LATE = (
     "A rank ran out of data before the loop had ever averaged its gradients, so collsafe took the "
     "model to be each rank's own, and has not scaled them. Pass pad=True to say that they are "
-    "averaged, or pad=False to stop when the first rank runs out."
+    "averaged. If it is the weights that are averaged, as in local SGD, pass pad=False to stop "
+    "when the first rank runs out."
+)
+_NOT_AVERAGED = (
+    "A rank has run out of data, and the loop is about to update shared weights with gradients "
+    "that it has not averaged over the ranks, as in local SGD. collsafe cannot make up for the "
+    "missing rank in such an update. Pass pad=False to stop when the first rank runs out."
+)
+_SUMMED = (
+    "A rank has run out of data, and the loop sums its gradients over the ranks without dividing "
+    "them by the number of ranks. collsafe has scaled them as for an average, which would make the "
+    "update too large. Divide them by that number, or pass pad=True if the loss or the learning "
+    "rate does so already, or pass pad=False to stop when the first rank runs out."
 )
 _ENTERS_BUFFER = (
     "This rank has run out of data and runs the loop on padding. The program has sent values from "
@@ -114,6 +128,8 @@ class Training(contacts.Listener, LoopObserver):
         """
         self._largest_sum = 0
         """The most floats that one of the program's own collectives has added up."""
+        self._optimizer_sums = False
+        """Whether an optimizer has added up floats in its own step, where no check can follow."""
         self._unscaled: list[torch.Tensor] = []
         """Weights whose gradients were not scaled, since they seemed to be this rank's alone."""
 
@@ -131,6 +147,11 @@ class Training(contacts.Listener, LoopObserver):
         """The weights of the passes that this turn has corrected since its last update."""
         self._is_any_wrapped = False
         """Whether a framework averages the gradient of one of those."""
+        self._by_hand: list[torch.Tensor] = []
+        """Those of the weights that were scaled since the program seems to average by hand."""
+        self._samples = averages.Samples()
+        self._largest_trade = 0
+        """The most floats that this rank has sent at once, since the first of those passes."""
         self._synced_ids: set[int] = set()
         self._has_peers_data = False
         """Whether this idle rank has traded values with ranks that have data, by hand."""
@@ -194,12 +215,19 @@ class Training(contacts.Listener, LoopObserver):
         )
         for patch in _NEEDED_PATCHES:
             patches.in_use.remove(patch)
-        self._trained = []
-        self._is_any_wrapped = False
+        self._forget_passes()
         if not self.body.has_failed:
             self._idle_in_last_step = self.body.turn.idle_ranks
         if self.body.turn.is_padding:
             self._end_padding()
+
+    def _forget_passes(self) -> None:
+        if self._trained:
+            self._trained = []
+            self._is_any_wrapped = False
+            self._by_hand = []
+            self._samples = averages.Samples()
+            self._largest_trade = 0
 
     def _end_padding(self) -> None:
         activity.call_listeners = tuple(
@@ -232,18 +260,50 @@ class Training(contacts.Listener, LoopObserver):
             return
         # Only where the ranks have traded gradients is it sure that all of them come here.
         is_shared = self._is_any_wrapped or _is_large_enough(self._largest_sum, self._trained)
-        self._trained = []
-        self._is_any_wrapped = False
         if not is_shared or self.body.turn.is_missed:
+            self._forget_passes()
             return
+        own = self._check_average(updater)
+        self._forget_passes()
         if self._may_be_in_loss:
             self.body.raise_later_unless_padding_was_read(_ENTERS_LOSS)
 
         name = f"together(), before the update of item {self.body.turn.number}"
-        own: dict[Key, float] = {"objection": 1.0} if self.body.must_end else {}
-        if add_up(self._team, name, lambda: own, is_rare=True):
+        if self.body.must_end:
+            own[_OBJECTION] = 1.0
+        sums = add_up(self._team, name, lambda: own, is_rare=True)
+        is_summed = averages.show_a_sum(sums, len(self._team.ranks))
+        if is_summed and self.body.turn.is_padding:
+            self.body.raise_later(_SUMMED)
+        if is_summed or _OBJECTION in sums:
             self._has_refused_update = True
             add_up(self._team, name, self.body.check)
+
+    def _check_average(self, updater: object) -> dict[Key, float]:
+        """Object to gradients that have stayed local. Returns a sample of those sent by hand."""
+        if self._assumes_average or not isinstance(updater, torch.optim.Optimizer):
+            return {}
+        is_padding = self.body.turn.is_padding
+        weights = list(survey.parameters_of(updater))
+        if is_padding and self._are_gradients_local(weights):
+            self.body.raise_later(_NOT_AVERAGED)
+        if not self._by_hand:
+            return {}
+        loss_scale = averages.removed_loss_scale(self.models.scalers, updater)
+        return self._samples.to_add_up(weights, is_padding, loss_scale)
+
+    def _are_gradients_local(self, weights: list[torch.Tensor]) -> bool:
+        """Whether some of these weights were scaled for an average that has not come."""
+        updated_ids = set(map(id, weights)).intersection(map(id, self._trained))
+        has_traded = self._optimizer_sums or _is_large_enough(self._largest_trade, self._trained)
+        if not has_traded and not updated_ids.isdisjoint(map(id, self._by_hand)):
+            return True
+        return any(
+            averages.keeps_gradients_local(module, has_traded)
+            and not updated_ids.isdisjoint(map(id, module.parameters()))
+            for module in self.models.modules()
+            if isinstance(module, DistributedDataParallel) and hasattr(module, "reducer")
+        )
 
     def end_loop(self) -> None:
         """After the last turn, give each DDP wrapper's first rank the buffers of the last batch.
@@ -271,6 +331,8 @@ class Training(contacts.Listener, LoopObserver):
         turn = self.body.turn
         if not turn.idle_ranks and turn.number >= _MAX_TURNS_EXAMINED:
             return
+        if self._trained:
+            self._largest_trade = max(self._largest_trade, collectives.sent_size(request))
         size = collectives.summed_size(request)
         # While no rank is idle, only a new largest sum is worth the look at the stack below.
         if size <= self._largest_sum and not turn.idle_ranks:
@@ -279,6 +341,8 @@ class Training(contacts.Listener, LoopObserver):
             return
 
         self._largest_sum = max(self._largest_sum, size)
+        if size > 1 and not self._optimizer_sums:  # A single float may be a closure's loss.
+            self._optimizer_sums = collectives.is_in_optimizer_step(sys._getframe())
         # If this averages gradients that ``_begin_pass`` has left unscaled, the average is wrong.
         if size and self._unscaled and _may_be_gradients(request, size, self._unscaled):
             self.body.raise_later(_AVERAGED_TOO_LATE)
@@ -346,12 +410,23 @@ class Training(contacts.Listener, LoopObserver):
         else:
             self._unscaled = unwrapped
 
+        if averages_by_hand and unwrapped and not self._assumes_average:
+            self._by_hand += unwrapped
+            if call.accumulates:
+                self._sample_after(call, unwrapped)
+
         self._pass = gradients.CorrectedPass(
             turn, weights, averages_by_hand, lambda: self._has_peers_data
         )
         self._pass.cover(leaves)
         if turn.is_padding:
             call.output_gradients = gradients.zeros_like(call.output_gradients)
+
+    def _sample_after(self, call: BackwardCall, weights: list[torch.Tensor]) -> None:
+        # Without an idle rank's sample, the ranks draw no conclusion.
+        is_padding = self.body.turn.is_padding
+        if not (is_padding and averages.is_divided_by(call.outputs, len(self._team.ranks))):
+            call.afterwards.append(lambda: self._samples.take(weights))
 
     def _end_pass(self) -> None:
         if self._pass is None:
