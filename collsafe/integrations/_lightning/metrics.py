@@ -10,7 +10,7 @@ import functools
 import math
 import numbers
 from collections import Counter, defaultdict
-from collections.abc import Container, Hashable, Iterator, Mapping
+from collections.abc import Collection, Container, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -211,9 +211,18 @@ class HeldLogs:
             if reduction in _RULES:
                 numbers.likely_rules[logged] = _RULES[reduction]
 
-    def flush(self, merged: Mapping[Hashable, Any]) -> None:
+    def names_from_hooks(self) -> set[Hashable]:
+        """The names of what a hook around backward has logged, and not the step itself."""
+        return {logged for logged in self._calls if logged.hook != "training_step"}
+
+    def flush(self, merged: Mapping[Hashable, Any], unknown: Collection[Hashable] = ()) -> None:
         """Log the whole batch's numbers, which have the names that ``add_to`` gave them."""
         for logged, calls in self._calls.items():
+            if logged in unknown:
+                earlier = self._trainer._results.get(f"{logged.hook}.{logged.name}")
+                if earlier is not None:
+                    earlier._forward_cache = None  # Or the loggers would get it for this step too.
+                continue
             options = dict(calls[-1].options)
             # If each piece has given its own rows as the batch size, give the whole batch's.
             sizes = [call.options["batch_size"] for call in calls]

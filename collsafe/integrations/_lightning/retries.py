@@ -18,6 +18,7 @@ from collsafe._batches.pieces import Piece, first_length, fractions_of, joined
 from collsafe._batches.weighting import BY_ROWS
 from collsafe._frameworks import registry
 from collsafe._protocol.causes import lineage, message_of
+from collsafe._protocol.sums import Key
 from collsafe._protocol.text import first_line, printable
 from collsafe._recovery.exchange import add_up, team_of
 from collsafe._recovery.retrying.runner import Runner
@@ -30,7 +31,7 @@ from collsafe.integrations._lightning.metrics import HeldLogs, MetricsSnapshot
 from collsafe.integrations._shared.cutter import Cutter, times_share
 from collsafe.integrations._shared.evaluation import PieceEvaluator
 from collsafe.integrations._shared.health import Health
-from collsafe.integrations._shared.merging import SUM, Numbers, rule_of
+from collsafe.integrations._shared.merging import SUM, Numbers, is_repeatable, rule_of
 from collsafe.integrations._shared.options import Options
 from collsafe.integrations._shared.wrapping import Wrapping, wrapped
 
@@ -73,6 +74,7 @@ class Retries:
         """The share of the piece that is running."""
         self._logged_in_checks: dict[Cutting, Numbers] = {}
         """What the present batch has logged in the runs of its checks."""
+        self._warned_of: set[str] = set()
         self._evaluator = PieceEvaluator(self._cutter, options.exact)
         self._evaluates_together = True
 
@@ -214,25 +216,67 @@ class Retries:
             self._logged_in_checks[cutting] = numbers
         runner.end_batch()
 
-        merged = self._merged(numbers, cutting) if counts else {}
+        merged = {}
         if counts:
-            logs.flush(merged)
+            merged = self._merged(numbers, cutting, logs.names_from_hooks())
+            unknown = self._unknown_on_any_rank(numbers, merged, cutting)
+            logs.flush(merged, unknown)
+            merged |= {name: numbers.merged(name, SUM) * math.nan for name in unknown}
         result.loss = joined(losses, shares)
         result.extra = _whole_output(outputs, shares, merged)
         return result
 
-    def _merged(self, numbers: Numbers, cutting: Cutting) -> dict[Hashable, Any]:
-        """The whole batch's numbers, by the rules under which the cuts of its check have agreed."""
+    def _merged(
+        self, numbers: Numbers, cutting: Cutting, from_hooks: set[Hashable]
+    ) -> dict[Hashable, Any]:
+        """The whole batch's numbers, as far as the runs of its check make them known."""
+        if numbers.piece_count == 1 or not self._options.exact:
+            return {
+                name: numbers.merged(name, numbers.rules_for(name)[0]) for name in numbers.values
+            }
         checked = self._logged_in_checks.get(cutting)
-        others = [WHOLE, *(replace(cutting, variant=variant) for variant in _OTHER_VARIANTS)]
-        other = next(filter(None, map(self._logged_in_checks.get, others)), None)
+        other = None if checked is None else self._other_cut(cutting, checked)
+        if checked is None or other is None:
+            return {}
+
         merged = {}
-        for name in numbers.values:
-            rule = None
-            if checked is not None and other is not None and name in checked.values:
-                rule = rule_of(name, checked, other)
-            merged[name] = numbers.merged(name, rule or numbers.rules_for(name)[0])
+        for name in numbers.values.keys() & checked.values.keys() & other.values.keys():
+            rule = rule_of(name, checked, other)
+            # The check's run of the whole batch had other random draws, and no backward pass.
+            is_in_whole = other.piece_count == 1 and name not in from_hooks
+            if rule is not None:
+                merged[name] = numbers.merged(name, rule)
+            elif is_in_whole and is_repeatable(name, numbers, checked):
+                merged[name] = other.merged(name, SUM)
         return merged
+
+    def _other_cut(self, cutting: Cutting, checked: Numbers) -> Numbers | None:
+        """What the check has logged with another number of pieces, and at best with one."""
+        for other in (WHOLE, *(replace(cutting, variant=variant) for variant in _OTHER_VARIANTS)):
+            numbers = self._logged_in_checks.get(other)
+            if numbers is not None and numbers.piece_count != checked.piece_count:
+                return numbers
+        return None
+
+    def _unknown_on_any_rank(
+        self, numbers: Numbers, merged: dict[Hashable, Any], cutting: Cutting
+    ) -> set[Hashable]:
+        """The names of the numbers to leave out. With ``sync_dist``, all ranks must log alike."""
+        if cutting.count == 1 or not self._options.exact:
+            return set()
+        team = team_of(self._target())
+        own: dict[Key, float] = {str(name): 1.0 for name in numbers.values if name not in merged}
+        sums = add_up(team, "the numbers of a retried step", lambda: own, self._options.seconds)
+        unknown = set(map(str, sums))
+        if team.rank == team.ranks[0]:
+            for description in sorted(unknown - self._warned_of):
+                log.warning(
+                    "collsafe: %s is left out of each step that is retried in pieces, since they "
+                    "give it neither as a sum nor as a mean.",
+                    printable(description),
+                )
+        self._warned_of |= unknown
+        return {name for name in numbers.values if str(name) in unknown}
 
     def _run_closure(self, closure: Any, piece: Piece) -> Any:
         # A check wants only the loss, but Lightning's closure enables gradients.

@@ -16,15 +16,8 @@ from collsafe._step.restore.generators import SavedGenerators
 from collsafe.integrations._lightning.metrics import HeldLogs, MetricsSnapshot
 from collsafe.integrations._shared.health import Health
 from collsafe.integrations._shared.options import Options
-from collsafe.integrations._shared.replay import KeptBatch, Replay
+from collsafe.integrations._shared.replay import KeptBatch, Replay, require_same_loss
 from collsafe.integrations._shared.wrapping import Wrapping, wrapped
-
-_TOLERANCE = 1e-3
-"""Room for the kernels of a device, which need not add in the same order twice."""
-
-
-class ReplayError(RuntimeError):
-    """A batch has not given the same loss again, so the window cannot go on."""
 
 
 class BatchStart(NamedTuple):
@@ -159,12 +152,4 @@ class _QuietClosures:
         if self._has_checked:
             return  # L-BFGS calls its closure again, on other weights.
         self._has_checked = True
-        first = self._call.loss
-        if first is None or loss is None:
-            is_same = first is loss
-        else:
-            is_same = torch.allclose(loss, first, rtol=_TOLERANCE, equal_nan=True)
-        if not is_same:
-            raise ReplayError(
-                f"batch {self._call.batch_index} gave another loss when it was run again"
-            )
+        require_same_loss(loss, self._call.loss)

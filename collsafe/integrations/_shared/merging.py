@@ -93,6 +93,15 @@ def rule_of(name: Hashable, numbers: Numbers, other: Numbers) -> Rule | None:
     return rules[0] if is_nonfinite else None  # Then so is the whole batch's number.
 
 
+def is_repeatable(name: Hashable, numbers: Numbers, other: Numbers) -> bool:
+    """Whether two runs of one cut agree on a number, piece by piece. Reads the device."""
+    values = numbers.values[name]
+    others = other.values.get(name, {})
+    return values.keys() == others.keys() and all(
+        _distance(values[index], others[index], ()) <= _ROUNDING for index in values
+    )
+
+
 def _distance(first: Any, second: Any, terms: Sequence[Any]) -> float:
     """Relative to the terms too, since a mean of large ones may be near 0 by chance."""
     sizes = [_size(number) for number in (first, second, *terms)]

@@ -11,6 +11,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,6 +28,12 @@ from collsafe.integrations._shared.options import Options
 
 _MAX_DEVICE_BYTES = 256 * 2**20
 """How much device memory the batches of one window may hold. A sound run must still fit."""
+_TOLERANCE = 1e-3
+"""Room for the kernels of a device, which need not add in the same order twice."""
+
+
+class ReplayError(RuntimeError):
+    """A batch has not given the same loss again, so the window cannot go on."""
 
 
 class KeptBatch:
@@ -110,6 +117,28 @@ class Replay:
             self._options.seconds,
         )
         return not refusals
+
+
+def require_same_loss(
+    loss: torch.Tensor | None, first: torch.Tensor | None, factors: Sequence[float] = (1.0,)
+) -> None:
+    """Raise unless a replay's loss is the ``first`` one, times one of the factors.
+
+    What runs between a window's batches is not replayed, and only the loss shows whether the step
+    depends on that. It reads the device.
+    """
+    if first is None or loss is None:
+        is_same = first is loss
+    else:
+        # In 16 bits, a loss that is divided by another number rounds otherwise.
+        tolerance = max(_TOLERANCE, 2 * torch.finfo(torch.result_type(loss, 1.0)).eps)
+        found = loss.detach().float()
+        is_same = loss.shape == first.shape and any(
+            torch.allclose(found, first.float() * factor, rtol=tolerance, equal_nan=True)
+            for factor in factors
+        )
+    if not is_same:
+        raise ReplayError("a batch gave another loss when it was run again")
 
 
 def options_for_replay(options: StepOptions) -> StepOptions:

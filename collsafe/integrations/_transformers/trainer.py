@@ -92,6 +92,10 @@ class _Window:
     """The window's micro-batches so far. They are kept only for a retry, which runs them again."""
     replay: Replay | None = None
     """None if a skip always costs the window."""
+    calls: list[shorter_window.Call] = field(default_factory=list)
+    """One for each batch in ``replay``."""
+    backward_losses: list[torch.Tensor] = field(default_factory=list)
+    """Those of the present micro-batch. They are kept only for a replay, which is compared."""
     size: int = 1
     """How many micro-batches it has, without those that were left out."""
     batches_to_come: list[Any] = field(default_factory=list)
@@ -325,6 +329,7 @@ class _TrainerGuard:
             items_in_window = window.recounted_items
         kept = None if window.replay is None else window.replay.keep(inputs)
         del window.batches_to_come[:1]
+        window.backward_losses = []
         tries = window.tries or self._retries.tries()
         may_retry = window.tries is not None
         if may_retry and self.options.retry:
@@ -352,6 +357,11 @@ class _TrainerGuard:
         if not step.skipped:
             if window.replay is not None:
                 window.replay.add(kept, was_retried=bool(tries.retries))
+                window.calls.append(
+                    shorter_window.Call(
+                        window.backward_losses, loss.detach(), items_in_window, window.size
+                    )
+                )
             loss = self._as_logged(loss)
             window.loss = window.loss + loss
             return loss
@@ -390,6 +400,8 @@ class _TrainerGuard:
         has_torch_scaler = scaler is not None and scaler.is_enabled()
         has_deepspeed_scaler = trainer.is_deepspeed_enabled and self._in_float16
         self._health.check_loss(loss, self._in_float16)
+        if self._window.replay is not None:
+            self._window.backward_losses.append(loss.detach())
         engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
         with self._health.backward(trainer.model, has_torch_scaler or has_deepspeed_scaler, engine):
             return plain(self._retries.weighed(loss), *args, **kwargs)
@@ -443,7 +455,12 @@ class _TrainerGuard:
         block = StepBlock(trainer.accelerator, options_for_replay(options))
         with block as step:
             losses = shorter_window.replay(
-                trainer, training_step, health, window.replay.batches, window.recounted_items
+                trainer,
+                training_step,
+                health,
+                window.replay.batches,
+                window.calls,
+                window.recounted_items,
             )
             if trainer.accelerator.sync_gradients:
                 health.end_window()
