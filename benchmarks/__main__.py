@@ -19,7 +19,7 @@ NAMES = (
     "retries",
     "leaks",
 )
-NAMES += ("harness", "report", "profiles", "scale")
+NAMES += ("spikes", "harness", "report", "profiles", "scale")
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

@@ -22,6 +22,7 @@ from collsafe.loops import any_rank, reduce_metrics, together
 from collsafe.replicas import check_replicas
 from collsafe.rescues import rescue
 from collsafe.retries import attempts
+from collsafe.spikes import check_spike
 from collsafe.watchdog import Watchdog
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "attempts",
     "check_finite",
     "check_replicas",
+    "check_spike",
     "guard",
     "reduce_metrics",
     "rescue",

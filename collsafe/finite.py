@@ -61,15 +61,9 @@ def check_finite(*values: object, **named: object) -> None:
         NonFiniteError: A value is not finite. The error says which.
         TypeError: A value is of no kind that can be checked.
     """
-    if len(values) == 1:
-        named_values = [("the value", values[0])]
-    else:
-        named_values = [(f"value {index}", value) for index, value in enumerate(values)]
-    named_values += named.items()
-
+    named_values = name_values(values, named)
     for name, value in named_values:
-        can_be_checked = value is None or walk.is_numeric(value) or walk.children(value) is not None
-        if not can_be_checked:
+        if not can_be_checked(value):
             raise TypeError(
                 "check_finite takes tensors, numbers and nests of them, "
                 f"but {name} is a {type(value).__name__}. "
@@ -77,12 +71,23 @@ def check_finite(*values: object, **named: object) -> None:
             )
 
     if checking.is_checked():
-        found_flaws = flaws(_without_padding(named_values))
+        found_flaws = flaws(without_padding(named_values))
         if found_flaws:
             raise error_for(_summarise(found_flaws))
 
 
-def _without_padding(named_nests: list[tuple[str, object]]) -> list[tuple[str, object]]:
+def name_values(values: tuple[object, ...], named: dict[str, object]) -> list[tuple[str, object]]:
+    """The arguments of a check, each with the name by which an error calls it."""
+    if len(values) == 1:
+        return [("the value", values[0]), *named.items()]
+    return [*((f"value {index}", value) for index, value in enumerate(values)), *named.items()]
+
+
+def can_be_checked(value: object) -> bool:
+    return value is None or walk.is_numeric(value) or walk.children(value) is not None
+
+
+def without_padding(named_nests: list[tuple[str, object]]) -> list[tuple[str, object]]:
     """Leave out values from padding. A NaN there is harmless, and must not fail the peers' step."""
     loop_body = body.running()
     if loop_body is None or not loop_body.turn.is_padding:

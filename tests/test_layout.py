@@ -12,6 +12,7 @@ from collsafe._runtime.cpython.interrupt import is_protected
 
 ROOT = Path(__file__).parent.parent
 PUBLIC_MODULES = ["blocks", "finite", "loops", "replicas", "rescues", "retries", "watchdog"]
+PUBLIC_MODULES += ["spikes"]
 
 # Each part of the package, with the parts that it stands on. It may import those, and whatever
 # they may import. A file belongs to the part with the longest name that its own begins with.

@@ -40,6 +40,7 @@ from collsafe._recovery.policy import (
 )
 from collsafe._recovery.rescuer import Rescuer
 from collsafe._recovery.skips import SkipRecord
+from collsafe._recovery.spikes import watches
 from collsafe._recovery.step import Step
 from collsafe._runtime import contacts, journal, patches
 from collsafe._runtime.block import Block, Failed
@@ -138,7 +139,13 @@ class StepBlock:
             untracked(parts),
             frames.site(caller),
         )
-        running = _Running(team, block, step)
+        surround = watches.Surround(
+            watches.owner_of(self._target, bool(parts), team),
+            options.scope is Scope.STEP,
+            options.policy.max_skips,
+            team.rank == team.ranks[0],
+        )
+        running = _Running(team, block, step, surround)
         if options.scope is not Scope.CODE:
             self._begin_step(running, parts)
         try:
@@ -147,7 +154,7 @@ class StepBlock:
             self._end_step(running, has_failed=False)
             raise
         self._running = running
-        self._entry = nesting.push(block, self._leave, caller)
+        self._entry = nesting.push(block, self._leave, surround, caller)
         self.is_open = True
         if options.after_entry is not None:
             self._call_after_entry(options.after_entry, running)
@@ -351,6 +358,8 @@ class StepBlock:
             how = "skipped" if isinstance(decision, Skip) else "retried"
             rechecks.after_recovery(running.team, running.tracked, verdict, how)
         self._count_or_rewind(running, failed, decision)
+        if running.surround.is_step or not nesting.is_inside_a_step():
+            running.surround.note_failure(failed, is_retried=isinstance(decision, Retry))
         telling = Report(failed)
         if self._options.report_failure is not None and exit_request is None:
             telling = self._options.report_failure(failed, decision)
@@ -413,6 +422,7 @@ class _Running:
     team: Team
     block: Block
     step: Step | None
+    surround: watches.Surround
     tracked: TrackedStep | None = None
     """None if the block is no training step."""
     has_journal_step: bool = False

@@ -25,6 +25,7 @@ from types import FrameType
 from typing import Protocol
 
 from collsafe._protocol.text import name_block
+from collsafe._recovery.spikes import watches
 from collsafe._runtime.block import Block
 from collsafe._runtime.cpython import frames
 from collsafe._runtime.cpython.unwind import Unwind
@@ -52,6 +53,7 @@ class OpenBlock:
 
     block: Block
     leave: Leave
+    surround: watches.Surround
     stack: list[OpenBlock]
     """All open blocks of the thread that entered it, outermost first."""
     generator_id: int | None
@@ -82,10 +84,19 @@ def is_inside_a_block() -> bool:
     return bool(_this_thread.stack)
 
 
-def push(block: Block, leave: Leave, caller: FrameType) -> OpenBlock:
+def is_inside_a_step() -> bool:
+    return any(entry.surround.is_step for entry in _this_thread.stack)
+
+
+def surround_of_checks() -> watches.Surround | None:
+    """The block that a ``check_spike`` in this thread now belongs to, if any."""
+    return watches.enclosing([entry.surround for entry in _this_thread.stack])
+
+
+def push(block: Block, leave: Leave, surround: watches.Surround, caller: FrameType) -> OpenBlock:
     """Note that ``caller``, the frame with the ``with`` statement, has entered a block."""
     stack = _this_thread.stack
-    entry = OpenBlock(block, leave, stack, _generator_of(caller))
+    entry = OpenBlock(block, leave, surround, stack, _generator_of(caller))
     stack.append(entry)
     return entry
 

@@ -25,11 +25,14 @@ from collsafe.integrations._shared.health import Health
 from collsafe.integrations._shared.loss_counts import METRIC
 from collsafe.integrations._shared.options import Options
 from collsafe.integrations._shared.replay import log_lost_window
+from collsafe.integrations._shared.spikes import CHECKPOINT_KEY
 from collsafe.integrations._shared.streaks import Update
 from collsafe.integrations._shared.wrapping import attach, require, wrap
 
 _NEEDED_ATTRIBUTES = ("_take_model_step", "micro_steps")
 _STAGE_THAT_SHARDS_WEIGHTS = 3
+_CLIENT_STATE_POSITION = 2
+"""Where ``client_state`` stands among the arguments of ``save_checkpoint``."""
 
 
 def guard_engine(engine: Any, options: Options) -> None:
@@ -69,6 +72,7 @@ class _EngineGuard:
         """Shared by a step's blocks, so that a failure in backward undoes the forward pass too."""
 
         wrap(engine, "save_checkpoint", self._save_checkpoint)
+        wrap(engine, "load_checkpoint", self._load_checkpoint)
         if is_pipeline(engine):
             wrap(engine, "train_batch", self._train_batch)
             wrap(engine, "eval_batch", self._eval_batch)
@@ -215,7 +219,23 @@ class _EngineGuard:
 
     def _save_checkpoint(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.options.compare_replicas(self._engine)
-        return plain(*args, **kwargs)
+        spikes = self._health.spikes
+        if not spikes.is_on:
+            return plain(*args, **kwargs)
+        spikes.gather(self._engine)
+        if len(args) <= _CLIENT_STATE_POSITION:
+            client_state = {**(kwargs.pop("client_state", None) or {}), **spikes.state()}
+            return plain(*args, client_state=client_state, **kwargs)
+        arguments = list(args)
+        arguments[_CLIENT_STATE_POSITION] = {**args[_CLIENT_STATE_POSITION], **spikes.state()}
+        return plain(*arguments, **kwargs)
+
+    def _load_checkpoint(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        path, client_state = plain(*args, **kwargs)
+        if client_state:
+            self._health.spikes.resume(client_state)
+            client_state.pop(CHECKPOINT_KEY, None)
+        return path, client_state
 
     @property
     def _is_scaled(self) -> bool:

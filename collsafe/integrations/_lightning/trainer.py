@@ -97,6 +97,8 @@ class _Stage:
             trainer, self._run, self._target, self._state_at_stop
         )
 
+        if self._is_fit:
+            self._health.spikes.resume(loaded)
         at_stop = loaded.get(_STOP_KEY) if self._is_fit else None
         self._resumed: epoch_sums.Resumed | None = None
         if at_stop is not None:
@@ -167,21 +169,25 @@ class _Stage:
 
     def _save_checkpoint(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._options.compare_replicas(self._target())
+        self._health.spikes.gather(self._target())
         return plain(*args, **kwargs)
 
     def _rescue(self, info: RescueInfo) -> Plan:
         return self._checkpoints.plan_rescue(info)
 
     def _add_counts(self, plain: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """Add the counts of skips and retries, if any, to the loop's entry in a checkpoint."""
+        """Add what the guard has counted and seen, if anything, to the loop's checkpoint entry."""
+        entry = plain() | self._health.spikes.state()
         if not (self._skip_count or self._retry_count):
-            return plain()
-        return plain() | {_COUNTS_KEY: [self._skip_count, self._retry_count]}
+            return entry
+        return entry | {_COUNTS_KEY: [self._skip_count, self._retry_count]}
 
     def _state_at_stop(self) -> dict[str, Any]:
         """More for the loop's entry in a stop's checkpoint. Every rank must call it."""
         health = dataclasses.asdict(self._health.counts(self._target()))
-        return {_STOP_KEY: {"health": health, "sums": epoch_sums.gather(self._trainer)}}
+        self._health.spikes.gather(self._target())
+        at_stop = {"health": health, "sums": epoch_sums.gather(self._trainer)}
+        return {_STOP_KEY: at_stop, **self._health.spikes.state()}
 
     def _log_step(self, plain: Callable[..., Any]) -> None:
         plain()
@@ -207,7 +213,7 @@ class _Stage:
         trainer = self._trainer
         ends_window = self._ends_window()
         signs_before = None
-        if ends_window and self._health.is_on:
+        if ends_window and (self._health.is_on or self._health.spikes.is_on):
             signs_before = self._drop_signs()
 
         if self._window is not None and self._window.is_over_before(args):
@@ -340,7 +346,10 @@ class _Stage:
         self._health.check_loss(loss, in_float16)
         module = self._trainer.lightning_module
         with self._health.backward(module, has_torch_scaler or has_deepspeed_scaler, self._engine):
-            return plain(self._retries.weighed(loss), *args, **kwargs)
+            output = plain(self._retries.weighed(loss), *args, **kwargs)
+        if self._engine is None and self._health.spikes.is_on and self._ends_window():
+            self._health.spikes.note_gradients(module, scaler)
+        return output
 
     def _drop_signs(self) -> _DropSigns:
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)

@@ -145,13 +145,25 @@ class Inputs:
 
     def is_supervised(self) -> torch.Tensor:
         """Whether any label counts towards the loss. True also where there are no labels."""
-        answers: list[torch.Tensor] = []
-        for name, tensor in walk.leaves([("", self._tensors)]):
-            if name.endswith("labels']") and not tensor.is_floating_point():
-                answers.append((tensor.long() != IGNORE_INDEX).any())
+        answers = [counts.any() for counts in self._labels_that_count()]
         if not answers:
             return torch.tensor(True)
         return functools.reduce(torch.logical_or, answers)
+
+    def count_supervised(self) -> torch.Tensor | None:
+        """How many of the first labels count towards the loss. None if there are no labels."""
+        counts = next(self._labels_that_count(), None)
+        return None if counts is None else counts.sum()
+
+    def _labels_that_count(self) -> Iterator[torch.Tensor]:
+        for name, tensor in walk.leaves([("", self._tensors)]):
+            if name.endswith("labels']") and not tensor.is_floating_point():
+                yield tensor.long() != IGNORE_INDEX
+
+    def count_rows(self) -> int:
+        """The length of the first tensor that has one, or else 0."""
+        tensors = (tensor for _, tensor in walk.leaves([("", self._tensors)]))
+        return next((tensor.size(0) for tensor in tensors if tensor.ndim), 0)
 
     def likely_causes(self, model: nn.Module, in_float16: bool) -> list[str]:
         """What may have made a value non-finite, in words. It reads the device."""

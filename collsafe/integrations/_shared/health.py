@@ -7,7 +7,7 @@ losses have had one for many steps in a row. Until then it is only a *finding*, 
 name the rank and the cause. If the user has asked to skip such steps, it is raised at once.
 
 A guard calls ``forward``, ``check_loss`` and ``backward`` for each micro-batch, and then
-``before_update`` and ``end_step`` for the window.
+``before_update`` and ``end_step`` for the window. Those calls also drive the watch for spikes.
 """
 
 from __future__ import annotations
@@ -46,6 +46,7 @@ from collsafe.integrations._shared.loss_counts import (
 )
 from collsafe.integrations._shared.notices import Notice, Notices
 from collsafe.integrations._shared.options import Options
+from collsafe.integrations._shared.spikes import SpikeWatch
 from collsafe.integrations._shared.streaks import MAX_NONFINITE_STEPS, Streaks, Update
 
 _NONFINITE_LINEAGE = lineage(NonFiniteError)
@@ -77,7 +78,6 @@ class Health:
     """One rank's watch over one loop."""
 
     def __init__(self, options: Options) -> None:
-        self.options = options
         self._notices = Notices()
         self._streaks = Streaks(self._notices)
         self._losses = LossCounts()
@@ -96,6 +96,16 @@ class Health:
         self._checks = CheckQueue()
         self._findings: dict[Place, Finding] = {}
         """The first finding in each place."""
+
+        self.spikes = SpikeWatch(options, self._checks)
+
+    @property
+    def options(self) -> Options:
+        return self.spikes.options
+
+    @options.setter
+    def options(self, options: Options) -> None:
+        self.spikes.options = options
 
     @property
     def is_on(self) -> bool:
@@ -126,6 +136,8 @@ class Health:
         note_shapes(inputs)
         self.is_in_forward = True
         if not self.is_on:
+            if self.spikes.is_on:
+                self._micro_batch = MicroBatch(Inputs(inputs))
             yield
             return
         self._model = model
@@ -144,11 +156,19 @@ class Health:
     def check_loss(self, loss: object, in_float16: bool = False, trains: bool = True) -> None:
         """``trains`` says whether an update is at stake. If none is, a bad loss only warns."""
         self.is_in_forward = False
-        if not (self.is_on and is_checked() and isinstance(loss, torch.Tensor)):
+        if not (is_checked() and isinstance(loss, torch.Tensor)):
             return
         values = finite.floats_of(loss)
         if values is None:
             return
+        if self.is_on:
+            self._check_for_nan(loss, values, in_float16, trains)
+        if trains:
+            self.spikes.check_loss(values, self._micro_batch.inputs)
+
+    def _check_for_nan(
+        self, loss: torch.Tensor, values: torch.Tensor, in_float16: bool, trains: bool
+    ) -> None:
         micro_batch = self._micro_batch
         micro_batch.in_float16 = in_float16 or values.dtype is torch.float16
         detached = loss.detach()
@@ -197,6 +217,7 @@ class Health:
         """The window is run again from its start, so what it has shown so far does not count."""
         self._losses.restart_step()
         self._streaks.restart_step()
+        self.spikes.restart_step()
         self._checks.clear()
         self._findings = {}
 
@@ -205,6 +226,7 @@ class Health:
 
         Inside that block, a step with a finding can still be skipped.
         """
+        self.spikes.check_gradients()
         if not self._checks.is_empty:
             self._read_final_checks()
             # The program may yet mend a bad gradient, so that gets another look at the update.
@@ -227,6 +249,7 @@ class Health:
         if is_harmful and culprit is not None:
             self._findings = {}
             raise self._explainer.error_for(culprit)
+        self.spikes.note_update()
 
     def _read_final_checks(self) -> None:
         if self.is_on and not (self._is_scaled or self._has_checked_final_gradients):
@@ -237,6 +260,7 @@ class Health:
                 if parameter.grad is not None:
                     final.note(f"the final gradient of {name}", parameter.grad)
             self._check_gradients(Place.FINAL_GRADIENTS, final)
+        self.spikes.check_gradients()
         self.read_checks()
 
     # The checks
@@ -293,7 +317,10 @@ class Health:
         need not meet, and what has come up since waits for the next step. Returns the share of the
         step's losses that were not finite.
         """
+        if trains:
+            self.spikes.end_step(target, is_skipped=update is Update.NOT_TRIED)
         if not self.is_on:
+            self._checks.clear()
             return 0.0
         findings = self._findings
         if update is Update.NOT_TRIED:

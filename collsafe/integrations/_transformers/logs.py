@@ -45,6 +45,8 @@ class RunLog:
         self.retries = 0
         self.earlier: Losses | None = None
         """The losses of the stopped run that this run resumes."""
+        self.loaded: dict[str, Any] = {}
+        """All entries of the guard's file in the checkpoint that this run resumes."""
         self._unlogged_sum = 0.0
         """This rank's unlogged sum from ``earlier``, until it has been added to Trainer's sum."""
 
@@ -82,10 +84,12 @@ class RunLog:
 
     # Across a checkpoint
 
-    def write(self, checkpoint: Path, step: int, losses: Losses | None = None) -> None:
-        """Write the counts into the checkpoint. A run with nothing to tell leaves no file."""
+    def write(
+        self, checkpoint: Path, step: int, more: dict[str, str], losses: Losses | None = None
+    ) -> None:
+        """Write the counts and ``more`` into the checkpoint. If there is nothing, leave no file."""
         skipped_steps = [skipped for skipped in self.skipped_steps if skipped < step]
-        if not (skipped_steps or self.left_out_batches or self.retries or losses):
+        if not (skipped_steps or self.left_out_batches or self.retries or more or losses):
             (checkpoint / _FILE).unlink(missing_ok=True)  # An earlier run may have left one.
             return
         content = {
@@ -94,6 +98,7 @@ class RunLog:
             "left_out_batches": self.left_out_batches,
             "retries": self.retries,
             "losses": None if losses is None else dataclasses.asdict(losses),
+            **more,
         }
         (checkpoint / _FILE).write_text(json.dumps(content))
 
@@ -120,6 +125,7 @@ class RunLog:
         content = json.loads(file.read_text())
         if content["step"] != step:
             return  # The program has loaded only the weights, and counts its steps afresh.
+        self.loaded = content
         self.skipped_steps = [int(skipped) for skipped in content["skipped_steps"]]
         self.left_out_batches = int(content.get("left_out_batches", 0))
         self.retries = int(content["retries"])

@@ -59,12 +59,13 @@ class Checkpoints:
         trainer = self._trainer
         options = self._health.options
         options.compare_replicas(trainer.model_wrapped)
+        self._health.spikes.gather(trainer.accelerator)
         path = self._usual_path()
         self._latest = _Latest(trainer.state.global_step, path)
         with options.code_block(trainer.accelerator, "checkpoint"):
             result = plain(*args, **kwargs)
             if trainer.args.should_save and path.is_dir():
-                self._log.write(path, trainer.state.global_step)
+                self._log.write(path, trainer.state.global_step, self._health.spikes.state())
         self._note_finished(path, is_enough=not trainer.args.save_only_model)
         return result
 
@@ -134,6 +135,7 @@ class Checkpoints:
     def _save_for_stop(self, loss_sum: Any) -> None:
         trainer = self._trainer
         self._health.options.compare_replicas(trainer.model_wrapped)
+        self._health.spikes.gather(trainer.accelerator)
         final = self._final_path()
         plan = self._plan(final, is_alone=False, losses=self._losses(loss_sum))
         self._run.save_for_stop(trainer.accelerator, plan)
@@ -198,7 +200,8 @@ class Checkpoints:
             else:
                 _write(trainer, self._plain_save, written, final)
             if is_alone or args.should_save:
-                self._log.write(written, trainer.state.global_step, losses)
+                spikes = self._health.spikes.state()
+                self._log.write(written, trainer.state.global_step, spikes, losses)
             return written
 
         def publish(written: Path) -> Saved:

@@ -44,6 +44,7 @@ from collsafe.integrations._shared.replay import (
     options_for_replay,
 )
 from collsafe.integrations._shared.run import Run
+from collsafe.integrations._shared.spikes import Divisors
 from collsafe.integrations._shared.streaks import Update
 from collsafe.integrations._shared.wrapping import (
     Wrapping,
@@ -240,6 +241,7 @@ class _TrainerGuard:
         step = trainer.state.global_step
         if self._log.first_step is None:  # Only now has Trainer loaded the state to resume from.
             self._log.begin(trainer, self._resumes_from)
+            self._health.spikes.resume(self._log.loaded)
             if self._log.earlier is not None:
                 self._health.resume(self._log.earlier.health)
             self._mark_checkpoint_place()
@@ -320,6 +322,8 @@ class _TrainerGuard:
             return torch.zeros((), device=trainer.args.device)
 
         def training_step(batch: Any, items_in_window: Any) -> Any:
+            if self._health.spikes.is_on:
+                self._health.spikes.divisors = self._divisors(items_in_window)
             if not args:  # The caller has given no count of tokens, so pass none on.
                 return plain(model, batch, **kwargs)
             return plain(model, batch, items_in_window, *args[1:], **kwargs)
@@ -377,6 +381,13 @@ class _TrainerGuard:
         window.loss = sum(map(self._as_logged, losses or ()), zero)
         return window.loss - earlier_loss
 
+    def _divisors(self, items_in_window: Any) -> Divisors:
+        args = self._trainer.args
+        if items_in_window is not None and args.average_tokens_across_devices:
+            # The count is that of all ranks, and Trainer multiplies the loss by their number.
+            items_in_window = items_in_window / args.world_size
+        return Divisors(self._window.size, items_in_window)
+
     def _as_logged(self, loss: Any) -> Any:
         if self._filters_losses:
             return loss.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
@@ -402,9 +413,15 @@ class _TrainerGuard:
         self._health.check_loss(loss, self._in_float16)
         if self._window.replay is not None:
             self._window.backward_losses.append(loss.detach())
+        spikes = self._health.spikes
+        if spikes.is_on and trainer.accelerator.has_lomo_optimizer:
+            self._health.read_checks()  # It updates during backward.
         engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
         with self._health.backward(trainer.model, has_torch_scaler or has_deepspeed_scaler, engine):
-            return plain(self._retries.weighed(loss), *args, **kwargs)
+            output = plain(self._retries.weighed(loss), *args, **kwargs)
+        if engine is None and trainer.accelerator.sync_gradients:
+            spikes.note_gradients(trainer.model, scaler)
+        return output
 
     # A window that goes on without a micro-batch
 

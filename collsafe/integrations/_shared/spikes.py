@@ -1,0 +1,274 @@
+"""A guard's watch for spikes, in this rank's losses and in the norm of the gradient.
+
+Its values are read with the checks for NaN, in their queue. Those of a whole step are judged by the
+history from before that step. Once the step has passed, the highest of them joins the history. So a
+loss that comes once in each window is normal, however many micro-batches a window has.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from collsafe import finite
+from collsafe._batches.unchecked import is_checked
+from collsafe._protocol.sums import Key
+from collsafe._recovery.exchange import add_up, team_of
+from collsafe._recovery.spikes.memory import Memory, log_rise
+from collsafe._settings import log
+from collsafe._step import targets
+from collsafe._torch.device import transfers
+from collsafe.errors import SpikeError
+from collsafe.integrations._shared.check_queue import CheckQueue
+from collsafe.integrations._shared.evidence import Inputs
+from collsafe.integrations._shared.options import Options
+from collsafe.spikes import error_for
+
+CHECKPOINT_KEY = "collsafe_spikes"
+
+# The names of the histories. That of the step stays empty, and only counts the spikes.
+_STEP = "the step"
+_LOSS = "the loss"
+_LOSS_PER_TOKEN = "the loss per token"
+_NORM = "the gradient's norm"
+_ROWS_OF_BATCH = "the rows of a batch"
+_ROWS_OF_STEP = "the rows of a step"
+
+_MAX_RANKS_SAVED = 64
+
+
+class Divisors(NamedTuple):
+    """What a trainer may have divided a micro-batch's loss by."""
+
+    batches: int = 1
+    """The number of micro-batches in the window."""
+    tokens: Any = None
+    """The number of supervised tokens in the window, if the trainer has counted them."""
+
+
+class SpikeWatch:
+    """One rank's watch over one loop. It does nothing unless the options name ``SpikeError``."""
+
+    def __init__(self, options: Options, checks: CheckQueue) -> None:
+        self.options = options
+        self.divisors = Divisors()
+        self._checks = checks
+        self._memory = Memory()
+        self._saved: dict[int, Any] = {}
+        """By rank: the state of its memory at the latest checkpoint."""
+
+        # The present step
+        self._highest: dict[str, float] = {}
+        self._rows = 0
+        self._gradients: _Gradients | None = None
+        self._has_spiked = False
+        self._has_updated = False
+
+    @property
+    def is_on(self) -> bool:
+        # ``skip=Exception`` covers the error too, but does not ask for it.
+        policy = self.options.policy
+        return SpikeError in policy.skip.classes or SpikeError in policy.retry.classes
+
+    @property
+    def _is_watching(self) -> bool:
+        # Once a step has updated, as a GAN's does halfway, an error could only end the run.
+        return self.is_on and is_checked() and not self._has_updated
+
+    # In a step
+
+    def check_loss(self, values: torch.Tensor, inputs: Inputs) -> None:
+        if not self._is_watching or values.is_complex():
+            return
+        loss = _widened(values).mean()
+        readings = {_LOSS: loss * self.divisors.batches}
+        own_tokens = None if self.divisors.tokens is None else inputs.count_supervised()
+        if own_tokens is not None:
+            all_tokens = transfers.to_device(torch.as_tensor(self.divisors.tokens), loss.device)
+            own_tokens = transfers.to_device(own_tokens, loss.device)
+            readings[_LOSS_PER_TOKEN] = (loss * all_tokens / own_tokens).mean()
+        rows = inputs.count_rows()
+        self._rows += rows
+        self._note(_ROWS_OF_BATCH, rows)
+
+        def judge(numbers: list[float]) -> None:
+            by_name = dict(zip(readings, numbers, strict=True))
+            name = min(by_name, key=self._unsteadiness)
+            if math.isfinite(by_name[name]):
+                self._judge(name, by_name[name], self._noise(_ROWS_OF_BATCH, rows))
+            for name, number in by_name.items():
+                self._note(name, number)
+
+        self._checks.add(list(readings.values()), judge)
+
+    def _unsteadiness(self, name: str) -> float:
+        """A loss may be a mean, or its batch's share of the window's tokens. Trainer does not tell.
+
+        Under the wrong reading a long sample looks like a spike. The right one varies less.
+        """
+        normal = self._memory.normal_of(name)
+        return math.inf if normal is None else (normal.ceiling - normal.median) / abs(normal.median)
+
+    def note_gradients(self, model: nn.Module, scaler: Any) -> None:
+        """Call it after the last backward pass of a window, before anything clips the gradients.
+
+        ``scaler`` is the ``GradScaler`` whose scale they still have, or None.
+        """
+        if self._is_watching:
+            self._gradients = _whole_gradients(model, scaler)
+
+    def check_gradients(self) -> None:
+        """Queue the check of the norm that ``note_gradients`` has last taken."""
+        gradients = self._gradients
+        self._gradients = None
+        if gradients is None:
+            return
+
+        def judge(numbers: list[float]) -> None:
+            (norm,) = numbers
+            if math.isfinite(norm) or (norm == math.inf and gradients.has_only_norm_overflowed()):
+                self._judge(_NORM, norm, self._noise(_ROWS_OF_STEP, self._rows))
+            self._note(_NORM, norm)
+
+        self._checks.add([gradients.norm], judge)
+
+    def note_update(self) -> None:
+        self._has_updated = True
+
+    def _noise(self, name: str, rows: int) -> float:
+        """How much noisier than usual the mean of a small batch is, as of an epoch's last one."""
+        usual = self._memory.normal_of(name)
+        if usual is None or not rows:
+            return 1.0
+        return math.sqrt(max(1.0, usual.median / rows))
+
+    def _judge(self, name: str, number: float, noise: float) -> None:
+        usual = self._memory.normal_of(name)
+        if usual is None:
+            return
+        normal = usual.widened(noise)
+        if number > normal.ceiling:
+            self._has_spiked = True
+            raise error_for(normal.describe(name, number))
+
+    def _note(self, name: str, number: float) -> None:
+        if math.isfinite(number):
+            self._highest[name] = max(float(number), self._highest.get(name, -math.inf))
+
+    # Between steps
+
+    def restart_step(self) -> None:
+        self._highest = {}
+        self._rows = 0
+        self._gradients = None
+        self._has_spiked = False
+        self._has_updated = False
+
+    def end_step(self, target: object, is_skipped: bool) -> None:
+        """Every rank must call it, since the ranks meet here after a skip."""
+        if not self.is_on:
+            return
+        if is_skipped:
+            self._count_any_spike(target)
+        else:
+            self._note(_ROWS_OF_STEP, self._rows)
+            self._memory = self._memory.after_pass(self._highest | {_STEP: 0.0})
+        self.restart_step()
+
+    def _count_any_spike(self, target: object) -> None:
+        team = team_of(target)
+        own: dict[Key, float] = {_STEP: 1.0} if self._has_spiked else {}
+        if not add_up(team, "the count of spikes", lambda: own, self.options.seconds):
+            return
+        self._memory = self._memory.after_spike([_STEP], self.options.max_skips)
+        if self._memory.is_empty:
+            self._saved = {}
+            if team.rank == team.ranks[0]:
+                log_rise()
+
+    # Across a checkpoint
+
+    def gather(self, target: object) -> None:
+        """Learn the other ranks' histories, for ``state``. Every rank must call it."""
+        if not self.is_on:
+            return
+        team = team_of(target)
+        if team.is_spoiled():
+            return  # No block can be entered, and a checkpoint may still be wanted.
+        own: dict[Key, float] = {}
+        if team.rank in team.ranks[:_MAX_RANKS_SAVED]:
+            own[json.dumps([team.rank, self._memory.to_state()])] = 1.0
+        texts = add_up(team, "the history of spikes", lambda: own, self.options.seconds)
+        self._saved = dict(json.loads(str(text)) for text in texts)
+
+    def state(self) -> dict[str, str]:
+        """An entry for a checkpoint, if the watch is on. One rank may ask alone, as in a rescue.
+
+        The others' histories are then those of the checkpoint before.
+        """
+        if not self.is_on:
+            return {}
+        own = self._memory.to_state()
+        counts = {key: value for key, value in own.items() if key != "histories"}
+        by_rank = self._saved | {targets.own_rank(): own}
+        states = [[rank, state | counts] for rank, state in sorted(by_rank.items())]
+        return {CHECKPOINT_KEY: json.dumps(states)}
+
+    def resume(self, entries: dict[str, Any]) -> None:
+        """Take over what ``state`` has put among a checkpoint's entries, if anything."""
+        if not (self.is_on and CHECKPOINT_KEY in entries):
+            return
+        try:
+            saved = dict(json.loads(entries[CHECKPOINT_KEY]))
+            rank = targets.own_rank()
+            # A rank whose history was not saved borrows another's.
+            borrowed = list(saved.values())[rank % len(saved)]
+            self._memory = Memory.from_state(saved.get(rank, borrowed))
+            self._saved = {int(rank): dict(state) for rank, state in saved.items()}
+        except (ValueError, TypeError, ZeroDivisionError) as trouble:
+            log.warning("collsafe: the history of spikes begins afresh: %r", trouble)
+
+
+class _Gradients(NamedTuple):
+    """The gradients of a whole model at the end of backward."""
+
+    norm: torch.Tensor
+    tensors: list[torch.Tensor]
+    is_scaled: bool
+
+    def has_only_norm_overflowed(self) -> bool:
+        """Whether an infinite norm comes of finite gradients. It may read the device."""
+        return not self.is_scaled and not finite.flaws([("", self.tensors)])
+
+
+def _whole_gradients(model: nn.Module, scaler: Any) -> _Gradients | None:
+    """None if this rank has only a shard of the gradient, whose norm is not the true one."""
+    if any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()):
+        return None
+    tensors = [weight.grad for weight in model.parameters() if weight.grad is not None]
+    if any(hasattr(tensor, "full_tensor") for tensor in tensors):
+        return None
+    norms = []
+    for tensor in tensors:
+        values = finite.floats_of(tensor.coalesce() if tensor.is_sparse else tensor)
+        if values is not None:
+            dtype = torch.promote_types(values.dtype, torch.float32)
+            norms.append(torch.linalg.vector_norm(values, dtype=dtype))
+    if not norms:
+        return None
+
+    device = norms[0].device
+    on_one_device = [transfers.to_device(norm, device) for norm in norms]
+    norm = torch.linalg.vector_norm(torch.stack(on_one_device))
+    is_scaled = scaler is not None and scaler.is_enabled()
+    if is_scaled:
+        norm = norm / scaler.scale(torch.ones_like(norm))  # ``get_scale`` would read the device.
+    return _Gradients(norm, tensors, is_scaled)
+
+
+def _widened(values: torch.Tensor) -> torch.Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
