@@ -22,6 +22,7 @@ nav:
       - docs/hangs.md
       - docs/checks.md
       - docs/journal.md
+      - docs/keeping.md
       - docs/testing.md
       - docs/selftest.md
   - Reference:

@@ -19,6 +19,7 @@ from collsafe.finite import check_finite
 from collsafe.integrations import callbacks as _callbacks
 from collsafe.integrations import guard
 from collsafe.loops import any_rank, reduce_metrics, together
+from collsafe.replays import replay
 from collsafe.replicas import check_replicas
 from collsafe.rescues import rescue
 from collsafe.retries import attempts
@@ -44,6 +45,7 @@ __all__ = [
     "check_spike",
     "guard",
     "reduce_metrics",
+    "replay",
     "rescue",
     "together",
 ]

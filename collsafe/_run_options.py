@@ -67,6 +67,12 @@ OPTIONS = (
         help="write a checkpoint and stop on one of these signals, such as SIGTERM",
         own_loop="for batch in collsafe.together(loader, {}):",
     ),
+    RunOption(
+        "keep",
+        "DIR",
+        help="save the batch of a step that fails in this folder, for collsafe.replay",
+        own_loop="with collsafe.agreed(model, {}) as step: step.note(batch)",
+    ),
     RunOption("journal", "DIR", help="record every incident in this folder"),
     RunOption("timeout", "DURATION", help="how long ranks may wait without progress"),
     RunOption("strict", "SWITCH", help="compare each collective with the peers' before it runs"),

@@ -62,6 +62,8 @@ class Settings(NamedTuple):
     allow_untested: bool = False
     journal: str = ""
     """A folder. Empty if no journal is kept."""
+    keep: str = ""
+    """The folder for the batches of failed steps, where a block names none. It may be empty."""
 
 
 latest = Settings()

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from datetime import timedelta
 
-from collsafe._recovery.options import Scope, checked_options
+from collsafe._recovery.options import Folder, Scope, checked_options
 from collsafe._recovery.policy import Kinds
 from collsafe._recovery.statement import Statement
 from collsafe._recovery.step import Step
@@ -70,6 +70,8 @@ class agreed(Statement[Step]):
             to refuse.
         restore: More things to put back: modules and optimizers with their weights, tensors, NumPy
             arrays, generators, and objects with ``state_dict``. They are copied in every step.
+        keep: A folder. A rank that fails saves there the batch that ``step.note`` has named, with
+            its random state, for ``replay``. The default is ``COLLSAFE_KEEP``, else none.
 
     Raises:
         RankError: As for ``agree_raise``, unless the step is skipped.
@@ -87,6 +89,7 @@ class agreed(Statement[Step]):
         max_skips: int = 10,
         ignore: Iterable[object] | object = (),
         restore: Iterable[object] | object = (),
+        keep: Folder | None = None,
     ) -> None:
         options = checked_options(
             Scope.STEP,
@@ -97,5 +100,6 @@ class agreed(Statement[Step]):
             max_skips=max_skips,
             ignore=ignore,
             restore=restore,
+            keep=keep,
         )
         super().__init__(target, options)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from collsafe._batches import unchecked as checking
 from collsafe._batches import walk
+from collsafe._kept import notes
 from collsafe._protocol.text import printable
 from collsafe._step import targets
 from collsafe._uneven import body
@@ -73,7 +74,13 @@ def check_finite(*values: object, **named: object) -> None:
     if checking.is_checked():
         found_flaws = flaws(without_padding(named_values))
         if found_flaws:
-            raise error_for(_summarise(found_flaws))
+            raise _error_about(named_values, found_flaws)
+
+
+def _error_about(named_values: list[tuple[str, object]], found_flaws: list[Flaw]) -> NonFiniteError:
+    error = error_for(_summarise(found_flaws))
+    notes.blame_if_losses(error, [value for _, value in named_values])
+    return error
 
 
 def name_values(values: tuple[object, ...], named: dict[str, object]) -> list[tuple[str, object]]:

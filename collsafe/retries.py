@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
+from collsafe import _settings
 from collsafe._batches.pieces import Cut, Size
+from collsafe._kept.notes import Notes, Origin
 from collsafe._recovery.block import StepBlock
 from collsafe._recovery.options import Scope, StepOptions, checked_options
 from collsafe._recovery.policy import DEFAULT_TRIES, ErrorClasses, Kinds
@@ -35,8 +37,9 @@ class Attempt(Step):
             attempts, which share its number. See ``attempts``.
     """
 
-    def __init__(self, block: StepBlock, splitter: Splitter) -> None:
+    def __init__(self, block: StepBlock, splitter: Splitter, notes: Notes | None) -> None:
         super().__init__()
+        self._notes = notes
         self.number = block.try_number
         self._block = block
         self._splitter = splitter
@@ -71,7 +74,7 @@ class Attempt(Step):
         Multiply each piece's loss by its share. If the loss is a mean, the shares add up to 1.
         Every rank runs the same number of pieces, so a rank with too few rows repeats a piece with
         share 0. An empty piece is replaced by such a repeat too. Accelerate and DeepSpeed count all
-        pieces of a batch as one micro-batch.
+        pieces of a batch as one micro-batch. ``keep`` saves the whole batch, with no ``note``.
 
         Args:
             batch: Tensors, arrays and lists with an entry for each row, in tuples, lists, dicts and
@@ -90,6 +93,8 @@ class Attempt(Step):
                 "attempt.split belongs inside its block: "
                 "with attempt: for ... in attempt.split(batch)"
             )
+        if self._notes is not None:
+            self._notes.add(batch, Origin.SPLIT)
         return self._splitter.split(batch, size, cut)
 
 
@@ -158,7 +163,9 @@ def attempts(
 def _attempts(target: object, options: StepOptions, style: RetryStyle) -> Iterator[Attempt]:
     splitter = Splitter()
     tries = Tries(style, splitter.check_all_pieces_ran)
+    notes = Notes() if options.keep or _settings.read().keep else None
     options = options._replace(
+        notes=notes,
         checks_earlier_gradients=True,
         before_update=splitter.check_complete,
         before_exit=splitter.end_run,
@@ -166,5 +173,9 @@ def _attempts(target: object, options: StepOptions, style: RetryStyle) -> Iterat
     with contextlib.closing(tries.blocks(target, options)) as blocks:
         for block in blocks:
             splitter.begin_run(tries.runner)
-            yield Attempt(block, splitter)
+            if notes is not None:
+                notes.begin_run()
+            yield Attempt(block, splitter, notes)
+    if notes is not None:
+        notes.clear()  # The program may hold on to the last attempt.
     tries.log_advice()

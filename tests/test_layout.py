@@ -12,7 +12,7 @@ from collsafe._runtime.cpython.interrupt import is_protected
 
 ROOT = Path(__file__).parent.parent
 PUBLIC_MODULES = ["blocks", "finite", "loops", "replicas", "rescues", "retries", "watchdog"]
-PUBLIC_MODULES += ["spikes"]
+PUBLIC_MODULES += ["replays", "spikes"]
 
 # Each part of the package, with the parts that it stands on. It may import those, and whatever
 # they may import. A file belongs to the part with the longest name that its own begins with.
@@ -28,7 +28,8 @@ STANDS_ON = {
     "integrations._shared": ["public"],
     "public": ["_uneven"],
     "_uneven": ["_recovery"],
-    "_recovery": ["_step", "_checks"],
+    "_recovery": ["_kept", "_checks"],
+    "_kept": ["_step"],
     "_checks": ["_step.inventory"],
     "_step": ["_step.tracking"],
     "_step.tracking": ["_step.restore", "_batches"],

@@ -14,6 +14,7 @@ from typing import Any
 
 from collsafe import _settings
 from collsafe._backends import choice
+from collsafe._kept.notes import Notes
 from collsafe._program import options, unwatched
 from collsafe._recovery import nesting
 from collsafe._run_options import RunOption
@@ -72,7 +73,7 @@ def _guard(use: Use, values: _Values) -> Iterable[str]:
     subject = f"this {type(use.obj).__name__}"
     own_guard = _entrances.guard_of(use.obj)
     if own_guard is not None and own_guard.options is not _given_options.get(use.obj):
-        yield from _overruled(own_guard, values)
+        yield from _overruled(own_guard, _without_keep(values))
         return
     if _is_alone_among_ranks(use):
         yield f"{_have_no_effect(values)} on {subject}, which runs on one rank of several."
@@ -148,6 +149,8 @@ def warn_of_own_loop() -> bool:
     if _entrances.is_trainer_running() or _is_engine_guarded:
         return False
     values = {} if _settings.read().disable else _values()
+    if Notes.is_in_use:
+        values = _without_keep(values)
     if values:
         site = frames.site(sys._getframe())
         lines = [f"    {_line_for_own_loop(option, value)}" for option, value in values.items()]
@@ -157,6 +160,11 @@ def warn_of_own_loop() -> bool:
             "In a loop of your own, add:\n" + "\n".join(lines)
         )
     return True
+
+
+def _without_keep(values: _Values) -> _Values:
+    """The variable of ``--keep`` is also the default of the program's own blocks and guards."""
+    return {option: value for option, value in values.items() if option.name != "keep"}
 
 
 def _overruled(own_guard: Any, values: _Values) -> Iterable[str]:

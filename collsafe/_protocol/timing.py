@@ -154,6 +154,8 @@ LAST_STEP_WAIT = 6.0
 """How long each of the last steps of a process may take, such as its farewells."""
 FLUSH_WAIT = 1.0
 """How long a write that may hang is waited for: output, the journal, or ``on_incident``."""
+KEEP_WAIT = 5.0
+"""How long a failed step waits for its batches to be read from the device and written."""
 THREAD_JOIN_WAIT = 10.0
 """How long one of collsafe's threads may take to stop."""
 

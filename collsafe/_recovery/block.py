@@ -20,11 +20,12 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 
 from collsafe import _checks, _settings, _trace
+from collsafe._kept.notes import Notes
 from collsafe._protocol import exceptions, report
 from collsafe._protocol.causes import lineage
 from collsafe._protocol.facts import BACKWARD, JUMPED, values_of
 from collsafe._protocol.sums import Sums
-from collsafe._recovery import nesting, rechecks
+from collsafe._recovery import keeping, nesting, rechecks
 from collsafe._recovery.exchange import add_up, note_failure
 from collsafe._recovery.options import Report, Scope, StepOptions
 from collsafe._recovery.policy import (
@@ -148,6 +149,8 @@ class StepBlock:
         running = _Running(team, block, step, surround)
         if options.scope is not Scope.CODE:
             self._begin_step(running, parts)
+            if options.keep or settings.keep:
+                self._begin_keeping(running, options.keep or settings.keep)
         try:
             team.enter(block)
         except BaseException:
@@ -209,6 +212,16 @@ class StepBlock:
         if self._rescuer is not None:
             self._rescuer.start(team, tracked)
 
+    def _begin_keeping(self, running: _Running, folder: str) -> None:
+        is_one_step = self._options.scope is Scope.STEP
+        notes = self._options.notes
+        if notes is None and is_one_step and running.step is not None:
+            notes = running.step._notes = Notes()
+        if notes is not None:
+            assert running.tracked is not None
+            running.keeping = keeping.Keeping(folder, notes, is_one_step)
+            running.tracked.state.parts.append(running.keeping)
+
     def _call_after_entry(self, hook: Callable[[TrackedStep], None], running: _Running) -> None:
         assert running.tracked is not None
         try:
@@ -255,6 +268,9 @@ class StepBlock:
         failed = None
         try:
             error = self._finish_body(running, error)
+            if error is not None and running.keeping is not None:
+                assert running.tracked is not None
+                running.keeping.note_error(error, running.tracked.state.has_begun_backward)
             failed = self._meet_peers(running, error)
             if failed is None:
                 if may_recover:
@@ -265,12 +281,23 @@ class StepBlock:
                 return True
             raise error
         finally:
+            if running.keeping is not None:
+                self._end_keeping(running.keeping.notes, running.step)
             if running.has_journal_step:
                 journal.end_step(not isinstance(self.decision, Retry))
             if self._rescuer is not None:
                 self._rescuer.stop()
             # This frame joins the traceback, and each of these leads to the exception.
             del error, failed, running
+
+    def _end_keeping(self, notes: Notes, step: Step | None) -> None:
+        if self._options.notes is None and step is not None:
+            step._notes = None
+            notes.clear()
+        elif isinstance(self.decision, Skip):
+            notes.drop_present()
+        elif isinstance(self.decision, Raise):
+            notes.clear()
 
     def _finish_body(self, running: _Running, error: BaseException | None) -> BaseException | None:
         """Run the hooks that count as the body's last lines. Returns the error to vote with."""
@@ -357,14 +384,21 @@ class StepBlock:
             assert running.tracked is not None
             how = "skipped" if isinstance(decision, Skip) else "retried"
             rechecks.after_recovery(running.team, running.tracked, verdict, how)
-        self._count_or_rewind(running, failed, decision)
+        if isinstance(decision, Retry):
+            assert running.tracked is not None
+            running.tracked.rewind()
         if running.surround.is_step or not nesting.is_inside_a_step():
             running.surround.note_failure(failed, is_retried=isinstance(decision, Retry))
         telling = Report(failed)
         if self._options.report_failure is not None and exit_request is None:
             telling = self._options.report_failure(failed, decision)
+        kept: list[str] = []
+        if telling.is_incident and exit_request is None:
+            timeout = running.block.timeout
+            kept = keeping.keep(running.keeping, running.team, failed, decision, timeout)
+        self._count_skip(running, failed, decision, kept)
         if telling.is_incident:
-            note_failure(failed, _JOURNAL_KINDS.get(type(decision), ""))
+            note_failure(failed, _JOURNAL_KINDS.get(type(decision), ""), kept)
 
         if isinstance(decision, Rescue):
             assert self._rescuer is not None
@@ -373,6 +407,7 @@ class StepBlock:
             return exit_request
 
         error = _error_for(running, telling, decision, intact)
+        keeping.attach_paths(error, kept)
         if may_recover and running.step is not None:
             running.step.error = error
             running.step.gradients_dropped = error.recoverable and BACKWARD in verdict.facts
@@ -404,15 +439,14 @@ class StepBlock:
             decision = decide(policy, verdict, history)
         return decision
 
-    def _count_or_rewind(self, running: _Running, failed: Failed, decision: Decision) -> None:
-        """Count and log a skip, or prepare a retry."""
+    def _count_skip(
+        self, running: _Running, failed: Failed, decision: Decision, kept: list[str]
+    ) -> None:
+        """Count and log a skip, or the refusal of one too many."""
         if isinstance(decision, Skip):
-            self._skip_record(running).note_skip(failed.verdict)
+            self._skip_record(running).note_skip(failed.verdict, kept)
         elif decision == Raise(Refusal.TOO_MANY_SKIPS):
             self._skip_record(running).note_refusal()
-        elif isinstance(decision, Retry):
-            assert running.tracked is not None
-            running.tracked.rewind()
 
 
 @dataclasses.dataclass(slots=True)
@@ -428,6 +462,8 @@ class _Running:
     has_journal_step: bool = False
     """Whether it has begun a step in the journal, and so must end that."""
     watches_gradients: bool = False
+    keeping: keeping.Keeping | None = None
+    """None if this rank keeps no batches."""
 
 
 def _any_rank_had_earlier_gradients(running: _Running) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from collsafe import _settings, _trace
 from collsafe._protocol import exceptions
@@ -27,15 +27,18 @@ def team_of(target: object) -> Team:
     return team
 
 
-def note_failure(failed: Failed, kind: str = "") -> None:
-    """Tell loops and the journal of a failure. ``kind`` is "skip" or "retry" after a recovery."""
+def note_failure(failed: Failed, kind: str = "", kept: Sequence[str] = ()) -> None:
+    """Tell loops and the journal of a failure.
+
+    ``kind`` is "skip" or "retry" after a recovery. ``kept`` are the paths of its kept batches.
+    """
     contacts.announce_failure(failed.verdict, is_retried=kind == "retry")
     if not journal.is_on():
         return
     # An error that only passes through from an inner block is on record already.
     is_from_inner_block = verdict_of(failed.original) is not None
     if kind or not is_from_inner_block:
-        journal.failure(failed.verdict, kind)
+        journal.failure(failed.verdict, kind, kept)
 
 
 @calls_users_code

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import NamedTuple
 
 from collsafe import _settings
+from collsafe._kept.notes import Notes
 from collsafe._protocol.text import clip
 from collsafe._recovery.policy import DEFAULT_MAX_SKIPS, Decision, ErrorClasses, Kinds, Policy
 from collsafe._runtime.block import Failed
@@ -16,6 +18,8 @@ from collsafe._step.restore import named
 from collsafe._step.tracked_step import SharedStart, TrackedStep
 
 __protected__ = True
+
+Folder = str | os.PathLike[str]
 
 _MAX_NAME_LENGTH = 200
 _RAISE_EVERYTHING = Policy()
@@ -59,6 +63,8 @@ class StepOptions(NamedTuple):
     """What the user takes care of. It is not put back, and its changes do not prevent a skip."""
     restore: tuple[object, ...] = ()
     """What the user wants put back as well."""
+    keep: str = ""
+    """The folder for the batches of a step that fails. If it is empty, the settings decide."""
 
     counts_in_journal: bool = True
     """False where the caller numbers the steps itself, as a trainer's guard does."""
@@ -68,6 +74,8 @@ class StepOptions(NamedTuple):
     """Whether a retry is refused if the failure has cost gradients from before the block."""
     shared_start: SharedStart | None = None
     """For a step that is made of several blocks: a failure goes back to before the first."""
+    notes: Notes | None = None
+    """The step's batches, if they outlive the block. Otherwise the block has notes of its own."""
 
     after_entry: Callable[[TrackedStep], None] | None = None
     """Runs just before the body."""
@@ -93,6 +101,7 @@ def checked_options(
     max_skips: int = DEFAULT_MAX_SKIPS,
     ignore: object = (),
     restore: object = (),
+    keep: Folder | None = None,
 ) -> StepOptions:
     """The options that a user gives to ``agreed``. A bad one raises an error that names it."""
     if not (name is None or isinstance(name, str)):
@@ -113,5 +122,13 @@ def checked_options(
     put_back: tuple[object, ...] = ()
     if type(restore) is not tuple or restore:
         put_back = named.checked(restore, left_alone)
+    folder = "" if keep is None else _checked_folder(keep)
 
-    return StepOptions(scope, name, seconds, strict, policy, left_alone, put_back)
+    return StepOptions(scope, name, seconds, strict, policy, left_alone, put_back, folder)
+
+
+def _checked_folder(keep: object) -> str:
+    folder = os.fspath(keep) if isinstance(keep, os.PathLike) else keep
+    if not (isinstance(folder, str) and folder):
+        raise TypeError(f'keep is a folder or None, not {keep!r}. For example: keep="kept"')
+    return folder

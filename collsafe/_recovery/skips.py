@@ -11,6 +11,7 @@ from collsafe._protocol import report
 from collsafe._protocol.facts import EARLIER_BATCHES, KEPT, values_of
 from collsafe._protocol.messages import Verdict
 from collsafe._protocol.text import name_ranks
+from collsafe._recovery import keeping
 from collsafe._recovery.policy import Policy
 from collsafe._runtime import journal
 from collsafe._settings import log
@@ -106,7 +107,7 @@ class SkipRecord:
         if self._logs:
             self._recent_steps().add(())
 
-    def note_skip(self, verdict: Verdict) -> None:
+    def note_skip(self, verdict: Verdict, kept_batches: list[str]) -> None:
         self._counts.in_a_row[self._key] += 1
         if not self._logs:
             return
@@ -115,6 +116,8 @@ class SkipRecord:
         if kept:
             remark = f" (but kept its update of {' and '.join(kept)}, which no other rank shares)"
         failure = report.headline(verdict) + journal.name_trainer_step()
+        if kept_batches:
+            failure += f"; {keeping.in_words(kept_batches)}"
         log.warning("collsafe: skipped a step%s: %s", remark, failure)
         earlier_count = max(map(int, values_of(verdict.facts, EARLIER_BATCHES)), default=0)
         if earlier_count:

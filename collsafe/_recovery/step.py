@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collsafe._kept.notes import Notes, Origin
 from collsafe.errors import RankError
 
 __protected__ = False
@@ -21,6 +22,16 @@ class Step:
         self.skipped = False
         self.error: RankError | None = None
         self.gradients_dropped = False
+        self._notes: Notes | None = None
+
+    def note(self, batch: object) -> None:
+        """Name the batch that is about to run, so that ``keep`` can save it if the step fails.
+
+        Call it before the batch is used, since the random state of this moment is saved with it.
+        Call it for each batch of a step that has several. Without ``keep`` it does nothing.
+        """
+        if self._notes is not None:
+            self._notes.add(batch, Origin.NOTE)
 
     def __repr__(self) -> str:
         return (

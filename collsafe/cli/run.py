@@ -75,7 +75,7 @@ def execute(arguments: argparse.Namespace) -> int:
     name, *rest = _script.words_of(arguments)
     _export_options(arguments)
     try:
-        _pin_journal()
+        _pin_folders()
         _specs.from_environment()
     except ValueError as error:
         parser.error(str(error))
@@ -125,11 +125,13 @@ def _export_options(arguments: argparse.Namespace) -> None:
             os.environ[option.variable] = ",".join(texts) if option.is_list else texts[-1]
 
 
-def _pin_journal() -> None:
-    """Make the journal's path absolute, since a launcher or a rank may change its folder."""
-    folder = _settings.read().journal
-    if folder:
-        os.environ["COLLSAFE_JOURNAL"] = os.path.abspath(os.path.expanduser(folder))
+def _pin_folders() -> None:
+    """Make the options' paths absolute, since a launcher or a rank may change its folder."""
+    settings = _settings.read()
+    for option in _run_options.OPTIONS:
+        folder = getattr(settings, option.name) if option.kind == "DIR" else ""
+        if folder:
+            os.environ[option.variable] = os.path.abspath(os.path.expanduser(folder))
 
 
 def _is_script(name: str) -> bool:

@@ -18,6 +18,7 @@ from typing import Any, Literal, TypeVar, cast
 from collsafe import _settings
 from collsafe._backends.choice import is_communicator
 from collsafe._batches.pieces import Cut
+from collsafe._recovery.options import Folder
 from collsafe._recovery.policy import Kinds
 from collsafe.integrations._shared.options import DEFAULT_NAME, Options
 from collsafe.integrations._shared.wrapping import guard_copies
@@ -45,6 +46,7 @@ def guard(
     stop_on: int | Iterable[int] = (),
     on_stop: Literal["exit", "return"] = "exit",
     on_incident: Callable[[dict[str, Any]], object] | None = None,
+    keep: Folder | None = None,
 ) -> _T:
     """Put a framework's training steps inside ``agreed`` blocks, and return ``obj``.
 
@@ -78,6 +80,8 @@ def guard(
             not look finished. With ``"return"``, ``train`` or ``fit`` returns.
         on_incident: Called on one rank with the journal's record of each incident, whether or not
             there is a journal.
+        keep: A folder. A rank that fails saves its batch there, with its random state, for
+            ``replay``. The default is ``COLLSAFE_KEEP``, else none.
 
     Raises:
         TypeError, ValueError: An object that it cannot guard, or a bad option.
@@ -102,6 +106,7 @@ def guard(
         stop_on=stop_on,
         on_stop=on_stop,
         on_incident=on_incident,
+        keep=keep,
     )
     if not is_communicator(obj):
         return _guard_framework(obj, options)

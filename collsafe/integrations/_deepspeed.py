@@ -17,6 +17,7 @@ import deepspeed
 import torch
 
 from collsafe._frameworks.deepspeed import is_pipeline
+from collsafe._kept.notes import Notes, Origin
 from collsafe._recovery.block import StepBlock
 from collsafe._runtime import journal
 from collsafe._settings import log
@@ -42,6 +43,8 @@ def guard_engine(engine: Any, options: Options) -> None:
             "guard cannot retry, rescue or stop for an engine, since the loop is yours. "
             "Use collsafe.attempts, collsafe.rescue or collsafe.together there."
         )
+    if options.keep is not None and is_pipeline(engine):
+        raise TypeError("guard cannot keep a pipeline's batches, since its stages fetch their own.")
     journal.listeners.pop(engine, None)
     if options.on_incident:
         journal.listeners[engine] = options.on_incident
@@ -51,6 +54,15 @@ def guard_engine(engine: Any, options: Options) -> None:
         install_hooks()  # Install the hooks first, since the guard keeps the methods that it finds.
         attach(engine, "_collsafe", _EngineGuard(engine, options))
     engine._collsafe.configure(options)
+
+
+def _batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """The arguments of ``forward`` as one value."""
+    if args and kwargs:
+        return {"args": args, "kwargs": kwargs}
+    if len(args) == 1:
+        return args[0]
+    return args or kwargs
 
 
 class _EngineGuard:
@@ -70,6 +82,7 @@ class _EngineGuard:
         """How many micro-batches have left their gradients for the next update."""
         self._step_start = SharedStart()
         """Shared by a step's blocks, so that a failure in backward undoes the forward pass too."""
+        self._notes = Notes(Origin.GUARD)
 
         wrap(engine, "save_checkpoint", self._save_checkpoint)
         wrap(engine, "load_checkpoint", self._load_checkpoint)
@@ -96,8 +109,9 @@ class _EngineGuard:
 
         self._step_start.clear()
         journal.begin_step(engine.global_steps, trainer_step=engine.global_steps + 1)
+        self.options.note(self._notes, _batch_of(args, kwargs))
         options = self.options.for_step(
-            f"{self.options.name} (forward)", shared_start=self._step_start
+            f"{self.options.name} (forward)", shared_start=self._step_start, notes=self._notes
         )
         if self._can_keep_window():
             options = options._replace(after_entry=TrackedStep.keep_window)
@@ -129,7 +143,7 @@ class _EngineGuard:
             return loss.detach()
         self._has_run_backward = True
         options = self.options.for_step(
-            f"{self.options.name} (backward)", shared_start=self._step_start
+            f"{self.options.name} (backward)", shared_start=self._step_start, notes=self._notes
         )
         with StepBlock(self._engine, options) as step:
             self._health.check_loss(loss, self._is_scaled)
@@ -159,6 +173,7 @@ class _EngineGuard:
                 before_update=self._health.before_update,
                 shared_start=self._step_start,
                 has_news=self._health.has_news,
+                notes=self._notes,
             )
             block = StepBlock(engine, options)
             with block as step:
@@ -261,6 +276,7 @@ class _EngineGuard:
 
     def _end_step(self, update: Update, is_quiet: bool) -> None:
         engine = self._engine
+        self._notes.clear()
         self._health.end_step(engine, update, is_quiet=is_quiet)
         journal.end_step()
         self._finished_steps += 1

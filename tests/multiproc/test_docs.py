@@ -36,8 +36,8 @@ class Example:
 
     @property
     def runner(self):
-        """Which of the tests below runs it."""
-        if self.heading in (EMA, GAN, ACCELERATE):
+        """Which of the tests below runs it. test_keeping.py has the recipes of its page."""
+        if self.heading in (EMA, GAN, ACCELERATE) or self.page.name == "keeping.md":
             return "recipe"
         if "pytest" in self.code:
             return "pytest"

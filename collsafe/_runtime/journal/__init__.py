@@ -23,7 +23,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from collsafe import _settings
@@ -166,10 +166,11 @@ def sample(is_waiting: bool) -> None:
 # Incidents
 
 
-def failure(verdict: Verdict, outcome: str | None = None) -> None:
+def failure(verdict: Verdict, outcome: str | None = None, kept: Sequence[str] = ()) -> None:
     """Record a failure. Every rank that hears of it calls this, and one of them writes.
 
     ``outcome`` is the record's kind, such as ``skip``, if the failure was not simply raised.
+    ``kept`` are the paths of the batches that were kept for it.
     """
     history = run()
     ends_job = bool(verdict.problem)
@@ -186,6 +187,8 @@ def failure(verdict: Verdict, outcome: str | None = None) -> None:
         fields = records.describe(verdict, history.rank)
         if ending.how is not How.ERROR:
             fields |= {"how": ending.how.value, "status": ending.status}
+        if kept:
+            fields["kept"] = list(kept)
         record(kind, **fields, seconds_lost=seconds_lost, ended=ends_job)
 
 

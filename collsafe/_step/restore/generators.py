@@ -184,6 +184,10 @@ class SavedGenerators:
             ]
         self._states = [(generator, generator.get_state()) for generator in generators]
 
+    def by_alias(self) -> list[tuple[Any, Any]]:
+        """Each state, after the module or the object by which a user knows its generator."""
+        return [(generator.aliases[0], state) for generator, state in self._states]
+
     def digests(self) -> list[int]:
         return [_digest(state) for _, state in self._states]
 

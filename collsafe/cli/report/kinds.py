@@ -62,6 +62,7 @@ _KINDS = {
     "rescue": Kind(Role.SAVE, label="Rescue"),
     "finding": Kind(Role.WARNING, Tone.WARNING, "Warning"),
     "start": Kind(Role.LIFE),
+    "kept": Kind(Role.LIFE),
     "totals": Kind(Role.LIFE),
     "end": Kind(Role.LIFE),
     "exit": Kind(Role.LIFE),

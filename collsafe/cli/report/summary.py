@@ -14,6 +14,7 @@ from typing import Any
 from collsafe.cli.report import delays, jobs, outcomes, suspects
 from collsafe.cli.report.causes import Cause, Causes
 from collsafe.cli.report.jobs import Job
+from collsafe.cli.report.kept import KeptBatch, KeptBatches
 from collsafe.cli.report.liveness import Liveness
 from collsafe.cli.report.outcomes import Ending, Outcome
 from collsafe.cli.report.reading import Journal, Unread
@@ -62,6 +63,8 @@ class Summary:
     failing: list[FailingRank | FailingHost]
     waited_for: list[Straggler]
     """The worst first."""
+    kept: list[KeptBatch]
+    """The latest first."""
     unread: list[Unread]
     unusable_lines: int
     newer_records: int
@@ -87,11 +90,13 @@ class Sums:
 
     def __init__(self, journal: Journal) -> None:
         self.causes = Causes()
+        self.kept = KeptBatches()
         self.tallies: dict[str, Tally] = {}
         for record in journal.records():
             if record.job not in self.tallies:
                 self.tallies[record.job] = Tally(record.job, self.causes)
             self.tallies[record.job].add(record)
+            self.kept.add(record)
         for tally in self.tallies.values():
             tally.finish()
 
@@ -140,6 +145,7 @@ def summarise(journal: Journal, sums: Sums) -> Summary:
         faulty_hosts=suspects.faulty_hosts(tallies),
         failing=suspects.failing(tallies),
         waited_for=sorted(stragglers, key=lambda straggler: -straggler.seconds),
+        kept=sums.kept.latest_first(),
         unread=journal.gaps.unread,
         unusable_lines=journal.gaps.unusable_lines,
         newer_records=journal.gaps.newer_records,

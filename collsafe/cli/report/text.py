@@ -6,7 +6,7 @@ import time
 
 from collsafe._protocol.text import printable
 from collsafe.cli._units import counted, duration
-from collsafe.cli.report import words
+from collsafe.cli.report import kept, words
 from collsafe.cli.report.jobs import Job
 from collsafe.cli.report.outcomes import Outcome
 from collsafe.cli.report.summary import Summary
@@ -40,6 +40,7 @@ def render(summary: Summary, folder: str) -> str:
         paragraphs = [top, *map(_job_in_full, jobs), causes]
     else:
         paragraphs = [top, _table(jobs), causes, *_notable_jobs(jobs)]
+    paragraphs.append(_section("Kept batches, for collsafe.replay", kept.lines(summary.kept)))
     return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from collsafe._kept.notes import Notes, Origin
 from collsafe._recovery.block import StepBlock
 from collsafe._recovery.options import StepOptions
 from collsafe._recovery.saving import RescueInfo
@@ -91,7 +92,9 @@ class _Stage:
         self._is_fit = trainer.state.fn.value == "fit"
 
         rescuer = options.rescuer(self._rescue) if self._is_fit else None
-        block = options.run_block(self._target(), str(trainer.state.fn.value), rescuer=rescuer)
+        self._notes = Notes(Origin.GUARD)
+        stage = str(trainer.state.fn.value)
+        block = options.run_block(self._target(), stage, rescuer=rescuer, notes=self._notes)
         self._run = Run(block, options, rescuer, trains=self._is_fit)
         self._checkpoints = rescue.Checkpoints(
             trainer, self._run, self._target, self._state_at_stop
@@ -164,6 +167,7 @@ class _Stage:
                     trainer.fit_loop.on_run_end()
         finally:
             journal.end_step(counts=False)
+            self._notes.clear()
             # These hold batches and buffers, which an error's traceback would keep alive.
             del self._retries, self._run, self._checkpoints, self._window_start, self._window
 
@@ -217,6 +221,7 @@ class _Stage:
             signs_before = self._drop_signs()
 
         if self._window is not None and self._window.is_over_before(args):
+            self._notes.clear()
             self._forget_window()
         step_before = trainer.global_step
         self._batches_since_update += 1
@@ -239,6 +244,7 @@ class _Stage:
             update = self._update_since(signs_before)
             self._health.end_step(self._target(), update, is_quiet=self._is_quiet)
         if ends_window:
+            self._notes.clear()
             journal.end_step()
         if ends_window and not self._is_skipped:
             self._options.compare_replicas(self._target(), trainer.global_step)
@@ -279,10 +285,13 @@ class _Stage:
             before_update=self._health.before_update,
             shared_start=self._window_start,
             has_news=self._health.has_news,
+            notes=self._notes,
         )
 
     def _run_batch(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Step, Any]:
         """Returns the last try's step, and the batch's output if that has passed."""
+        if args and "batch" in args[-1]:  # A step that takes ``dataloader_iter`` has none.
+            self._options.note(self._notes, args[-1]["batch"])
         self._retries.begin_batch(args)
         for block in self._retries.tries.blocks(self._target(), self._step_options()):
             output = None

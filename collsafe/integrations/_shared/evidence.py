@@ -18,6 +18,7 @@ from torch import nn
 from collsafe import finite
 from collsafe._batches import walk
 from collsafe._frameworks import registry
+from collsafe._kept import notes
 
 IGNORE_INDEX = -100
 """The label of a token that the loss leaves out, by torch's default."""
@@ -142,6 +143,10 @@ class Inputs:
 
     def __init__(self, inputs: object = None) -> None:
         self._tensors = walk.tensors_only(inputs)
+
+    def blame_for(self, error: BaseException) -> None:
+        """Mark the error as being about this micro-batch, so that ``keep`` saves no other."""
+        notes.blame(error, self._tensors)
 
     def is_supervised(self) -> torch.Tensor:
         """Whether any label counts towards the loss. True also where there are no labels."""

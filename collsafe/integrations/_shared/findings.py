@@ -59,7 +59,9 @@ class Explainer(NamedTuple):
         if finding.place is Place.FINAL_GRADIENTS or is_passed_on:
             # If another rank has found it nearer to its source, that is the rank to name.
             return finite.error_for(f"{text}.", KNOCK_ON)
-        return finite.error_for(f"{text}.")
+        error = finite.error_for(f"{text}.")
+        finding.micro_batch.inputs.blame_for(error)
+        return error
 
     def explain(self, finding: Finding, *remarks: str) -> str:
         place, micro_batch, description = finding

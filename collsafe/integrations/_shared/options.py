@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from collsafe import _settings
 from collsafe._batches.pieces import Cut
+from collsafe._kept.notes import Notes, Origin
 from collsafe._recovery.block import StepBlock
 from collsafe._recovery.exchange import team_of
-from collsafe._recovery.options import Scope, StepOptions, checked_options
+from collsafe._recovery.options import Folder, Scope, StepOptions, checked_options
 from collsafe._recovery.policy import DEFAULT_MAX_SKIPS, ErrorClasses, Kinds, Policy
 from collsafe._recovery.rescuer import GuardsSave, Rescuer
 from collsafe._recovery.saving import RescueInfo
@@ -50,6 +52,7 @@ class Options:
     stop_on: Any = ()
     on_stop: str = "exit"
     on_incident: journal.Listener | None = None
+    keep: Folder | None = None
 
     def __post_init__(self) -> None:
         # What may be given as one value or as several becomes a tuple.
@@ -69,9 +72,10 @@ class Options:
             strict=self.strict,
             ignore=self.ignore,
             restore=self.restore,
+            keep=self.keep,
         )
         self.restore = as_for_agreed.restore
-        self._common = as_for_agreed._replace(counts_in_journal=False)
+        self._common = as_for_agreed._replace(counts_in_journal=False, notes=Notes(Origin.GUARD))
 
     def _refuse_bad_values(self) -> None:
         if self.nonfinite not in ("raise", "warn", "ignore"):
@@ -115,6 +119,7 @@ class Options:
         shared_start: SharedStart | None = None,
         has_news: Callable[[], bool] | None = None,
         may_retry: bool = True,
+        notes: Notes | None = None,
     ) -> StepOptions:
         """The options of a block around a training step, or around a part of one."""
         policy = self.policy
@@ -129,6 +134,7 @@ class Options:
             before_update=before_update,
             shared_start=shared_start,
             has_news=has_news,
+            notes=notes or self._common.notes,
         )
 
     def for_evaluation(self) -> StepOptions:
@@ -145,12 +151,14 @@ class Options:
         name: str,
         before_update: Callable[[], None] | None = None,
         rescuer: Rescuer | None = None,
+        notes: Notes | None = None,
     ) -> StepBlock:
         """A block around many steps."""
         options = self._common._replace(
             scope=Scope.RUN,
             name=name,
             policy=Policy(rescues=rescuer is not None),
+            notes=notes,
             before_update=before_update,
         )
         return StepBlock(target, options, rescuer=rescuer)
@@ -165,6 +173,11 @@ class Options:
     def seconds(self) -> float | None:
         """``timeout`` as a number. None leaves it to the settings."""
         return self._common.timeout
+
+    def note(self, notes: Notes, batch: object) -> None:
+        """Call it just before a micro-batch first runs."""
+        if self.keep is not None or _settings.latest.keep:
+            notes.add(batch, Origin.GUARD)
 
     def rescuer(self, plan: Callable[[RescueInfo], Plan]) -> Rescuer | None:
         if not self.rescue:

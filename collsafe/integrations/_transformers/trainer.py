@@ -27,6 +27,7 @@ from typing import Any
 import torch
 import transformers
 
+from collsafe._kept.notes import Notes, Origin
 from collsafe._recovery.block import StepBlock
 from collsafe._recovery.retrying.runner import Runner
 from collsafe._recovery.retrying.tries import Tries
@@ -136,6 +137,7 @@ class _TrainerGuard:
         self._window = _Window()
         self._window_start = SharedStart()
         """Shared by a window's blocks, so that a failure in any of them undoes the whole window."""
+        self._notes = Notes(Origin.GUARD)
         self._update_switched_off = contextlib.ExitStack()
 
         wrap(trainer, "_inner_training_loop", self._train)
@@ -182,7 +184,9 @@ class _TrainerGuard:
         self._window = _Window()
         self._health = Health(options)
         rescuer = options.rescuer(self._rescue)
-        block = options.run_block(accelerator, "training", self._health.before_update, rescuer)
+        block = options.run_block(
+            accelerator, "training", self._health.before_update, rescuer, self._notes
+        )
         run = Run(block, options, rescuer)
         self._run = run
         self._checkpoints = Checkpoints(self._trainer, run, self._log, self._health)
@@ -202,6 +206,7 @@ class _TrainerGuard:
             journal.end_step(counts=False)
             self._run = None
             self._checkpoints = None
+            self._notes.clear()
             self._stop_skipping()
             self._window = _Window()
 
@@ -248,6 +253,7 @@ class _TrainerGuard:
         journal.begin_step(step, trainer_step=step + 1)  # It counts a step before it logs it.
         self._stop_skipping()
         self._window_start.clear()
+        self._notes.clear()
 
         # A loader that runs out early leaves a window open, and the end of the epoch closes it.
         self._window = _Window(self._retries.tries(), is_open=self._window.is_open)
@@ -300,6 +306,7 @@ class _TrainerGuard:
         share = self._health.end_step(trainer.accelerator, update, is_quiet=window.is_quiet)
         if share and self._filters_losses and not window.is_skipped:
             self._log.nonfinite_shares[step - 1] = share
+        self._notes.clear()
         journal.end_step()
         self.options.compare_replicas(trainer.model_wrapped, step)
 
@@ -338,8 +345,12 @@ class _TrainerGuard:
         may_retry = window.tries is not None
         if may_retry and self.options.retry:
             window.micro_batches.append(inputs)
+        self.options.note(self._notes, inputs)
         options = self.options.for_step(
-            shared_start=self._window_start, has_news=self._health.has_news, may_retry=may_retry
+            shared_start=self._window_start,
+            has_news=self._health.has_news,
+            may_retry=may_retry,
+            notes=self._notes,
         )
 
         for run_number, block in enumerate(tries.blocks(trainer.accelerator, options)):
@@ -357,6 +368,8 @@ class _TrainerGuard:
                 if trainer.accelerator.sync_gradients:
                     self._health.end_window()
         window.is_quiet = block.is_quiet
+        if self._run is None:
+            self._notes.clear()  # Outside ``train``, nothing else ends the step.
 
         if not step.skipped:
             if window.replay is not None:
@@ -468,7 +481,9 @@ class _TrainerGuard:
         if not window.replay.batches:
             return []
 
-        options = self.options.for_step(shared_start=self._window_start, has_news=health.has_news)
+        options = self.options.for_step(
+            shared_start=self._window_start, has_news=health.has_news, notes=self._notes
+        )
         block = StepBlock(trainer.accelerator, options_for_replay(options))
         with block as step:
             losses = shorter_window.replay(
