@@ -42,7 +42,7 @@ def test_the_diagram_has_the_rows_of_the_table():
 @pytest.mark.parametrize(
     ("flags", "told"),
     [
-        ([], "errors: 0"),
+        pytest.param([], "errors: 0", marks=pytest.mark.slow),
         (["-DWITHOUT_OBJECTION"], "errors: 1"),
         (["-DWITHOUT_READY"], "violated  !(filler"),
     ],

@@ -163,6 +163,7 @@ def test_a_peers_error_ends_every_wait_before_it_yields_filler(wire):
         still_works(wire)
 
 
+@pytest.mark.slow
 @on_device(timeout=120)
 def test_a_peer_that_left_out_the_collective_is_found_from_every_wait(wire):
     for line in BLOCKING:

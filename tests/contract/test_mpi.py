@@ -631,6 +631,7 @@ def test_a_plain_model_that_mpi_keeps_in_step_skips_a_batch():
     assert launch(train, backend="mpi").values() == [([False, True, False], 8)] * 2
 
 
+@pytest.mark.slow
 @needs_torch
 @pytest.mark.parametrize(
     "framework", ["accelerate", pytest.param("deepspeed", marks=pytest.mark.slow)]

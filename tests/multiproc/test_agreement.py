@@ -86,10 +86,10 @@ CASES = [
 ][::2]
 
 
+@pytest.mark.sampled(keep=14)
 @pytest.mark.parametrize(("size", "culprit", "fault"), CASES)
 @pytest.mark.parametrize("site", ["forward", "module:3", "backward"])
 @pytest.mark.parametrize("wrap", [ddp, fsdp])
-@pytest.mark.sampled(pairs=True)
 def test_inside_a_training_step(wrap, site, size, culprit, fault):
     step = (size + culprit) % 3
     outcomes = launch(

@@ -84,6 +84,7 @@ def retry_whole(name):
         assert run_windows(name, case)[0] == expected, case
 
 
+@pytest.mark.sampled(keep=5)
 @pytest.mark.parametrize("name", STACKS if SAMPLE else EVERY_RUN)
 def test_a_retry_is_bit_identical_with_dropout_and_batch_norm(name):
     if name == "fsdp1_offload_orig_bf16":

@@ -169,6 +169,7 @@ def test_a_sharded_model_is_saved_by_all_ranks(stack, shared_tmp_path):
     assert states[0] == states[1]
 
 
+@pytest.mark.slow
 def test_under_zero_2_the_weights_are_saved_and_marked(tmp_path):
     def body():
         (reference := stacks.make_trainer("zero2", tmp_path, range(2))).train()

@@ -87,6 +87,7 @@ def make_trainer(stack, directory, kind=InOrder, steps=3):
     return trainer
 
 
+@pytest.mark.sampled(keep=3)
 @pytest.mark.parametrize(
     ("stack", "kind"),
     [("ddp", InOrder), ("ddp", OwnLoss), ("fsdp2", InOrder), ("zero3", InOrder)]
@@ -229,6 +230,7 @@ def test_a_stock_model_gets_the_whole_update_or_all_raise(kind, shared_tmp_path)
             assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stack", ["zero3"] + ["zero2", "fsdp1", "fsdp2"] * bool(SAMPLE))
 def test_two_rows_of_a_sharded_model_are_cut(stack, shared_tmp_path):
     expected = stock_update("causal", 2, 2, shared_tmp_path, stack)

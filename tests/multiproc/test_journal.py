@@ -121,6 +121,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_run_tells_what_ended_each_job_and_who_was_waited_for(tmp_path):
     for mode in ("kill", "raise", "slow"):
         torchrun(

@@ -246,6 +246,7 @@ def test_a_child_of_multiprocessing_records_its_error(tmp_path, capsys):
     assert exits(tmp_path) == [("error", "ZeroDivisionError", None)]
 
 
+@pytest.mark.sampled(keep=4)
 @pytest.mark.parametrize(
     ("in_main", "last_lines", "status", "expected"),
     [

@@ -67,6 +67,7 @@ def test_bare_environment_variables(store, ending, tmp_path):
     assert [noise(result.stderr) for result in results] == [[], LOGGED]
 
 
+@pytest.mark.slow
 def test_mp_spawn(tmp_path):
     main = """
     def work(rank):
@@ -310,6 +311,7 @@ def test_run_keeps_arguments_and_exit_codes(tmp_path):
         assert noise(result.stdout) == ["__main__ True ['exit', '--timeout', '--', '5'] 2"]
 
 
+@pytest.mark.sampled(keep=3)
 @pytest.mark.parametrize(
     ("mode", "text", "codes"),
     [

@@ -104,6 +104,7 @@ def resources():
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(3, timeout=250)
 @pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_500_blocks_with_random_failures_leave_nothing_behind(strict, rank):

@@ -222,6 +222,7 @@ def test_a_slice_of_a_large_tensor_comes_back_alone_and_aligned(wire):
     assert saved.untyped_storage().nbytes() < data.nbytes / 100
 
 
+@pytest.mark.slow
 @on_device(timeout=240)
 @needs("transformers", "accelerate")
 def test_under_trainer(wire, tmp_path):

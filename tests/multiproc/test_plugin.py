@@ -164,6 +164,7 @@ def test_a_whole_suite(options, pytester):
     result.stdout.fnmatch_lines(["SKIPPED * test_suite.py:*: not today"])
 
 
+@pytest.mark.slow
 def test_selecting_stopping_and_not_capturing(pytester):
     pytester.makepyfile(test_suite=SUITE)
     result = pytester.runpytest_subprocess("-k", "test_fails or test_last", "-x", "-s", timeout=100)

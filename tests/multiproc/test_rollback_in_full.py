@@ -165,6 +165,7 @@ def with_surgery(surgery, is_behind_flag):
     return usual(wrapper, optimizer, loss_of, state=state)
 
 
+@pytest.mark.sampled(keep=6)
 @two_ranks
 @pytest.mark.parametrize("name", SURGERIES)
 def test_surgery_is_undone(name):

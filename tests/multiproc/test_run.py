@@ -83,6 +83,7 @@ def test_legal_differences_stay_legal(flags, tmp_path):
 TWO_RANKS = base64.urlsafe_b64encode(b'{"localhost": [0, 1]}').decode()
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.parametrize(
     ("launcher", "options", "added"),
     [

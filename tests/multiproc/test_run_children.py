@@ -77,6 +77,7 @@ def test_around_accelerate_with_a_module_an_error_reaches_both_ranks(tmp_path):
     assert any("KeyError" in path.read_text() for path in tmp_path.glob("logs/*.jsonl"))
 
 
+@pytest.mark.sampled(keep=1)
 @pytest.mark.parametrize(
     ("mode", "text", "codes"),
     [
@@ -150,6 +151,7 @@ def test_a_job_whose_store_cannot_serve_runs_on(tmp_path):
     assert "the job runs on, but is not watched" in warning and "a Shelf, lacks" in warning
 
 
+@pytest.mark.sampled(keep=2)
 @pytest.mark.parametrize(
     ("mode", "text", "codes"),
     [

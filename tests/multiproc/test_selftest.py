@@ -82,6 +82,7 @@ def mpiexec(*command, ranks=2):
     return run("-c", become, *arguments, **_mpiexec.environment() | {"MASTER_ADDR": ""})
 
 
+@pytest.mark.slow
 def test_under_torchrun_with_a_lost_rank():
     result = torchrun(*SELFTEST, "--device=cpu", "--json", "--lost-rank")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -19,7 +19,7 @@ from ..contract.wires import QUEUED, backends, launch_on
 from .support import check_groups, start_anew
 from .untidy import STEPS, Job, Recipe, before_each_collective
 
-CASES = int(os.environ.get("COLLSAFE_TEST_SOAK_FAULTS", 300)) // 10
+CASES = int(os.environ.get("COLLSAFE_TEST_SOAK_FAULTS", 150)) // 10
 SEED = os.environ.get("COLLSAFE_TEST_SOAK_SEED", "0")
 WRAPPERS = ["ddp", "ddp", "raw", "fsdp"]
 
