@@ -1,5 +1,8 @@
 """Spikes on several ranks: in a loop of one's own, and under each ``guard``."""
 
+import os
+import signal
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -207,6 +210,54 @@ def test_lightning_sees_the_norm_before_clipping_and_resumes(shared_tmp_path):
 
     assert skips({11: 1000, 12: "gradient"}, range(14), 1) == [11, 12]
     assert skips({21: 1000}, range(20, 34), 2, ckpt_path=shared_tmp_path / "last.ckpt") == [21]
+
+
+@two_ranks
+@pytest.mark.slow
+def test_a_scale_that_grows_is_no_spike():
+    scaler = torch.amp.GradScaler("cpu", 2.0**-10, growth_factor=32, growth_interval=11)
+    precision = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    trainer = collsafe.guard(lit.make_trainer(plugins=[precision]), skip=SpikeError)
+    skipped = []
+    trainer.fit(make_module({13: "gradient"}, skipped), range(16))
+    assert (skipped, scaler.get_scale()) == ([13], 2.0**-5)
+
+
+@two_ranks
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["transformers", "lightning"])
+@pytest.mark.parametrize("ending", [KeyError, SystemExit], ids=["rescue", "stop"])
+def test_a_rescue_and_a_stop_keep_the_history(framework, ending, rank, shared_tmp_path):
+    options = {"skip": SpikeError, "rescue": True, "stop_on": signal.SIGUSR1}
+    calls = []
+
+    def end_in_call(number):
+        calls.append(None)
+        if rank == 1 and len(calls) == number:
+            if ending is KeyError:
+                raise KeyError("batch")
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    if framework == "transformers":
+        trainer = make_trainer(shared_tmp_path, {}, 15)
+        trainer.model.register_forward_pre_hook(lambda *_: end_in_call(23))
+        with pytest.raises(ending):
+            skips_of(trainer, **options)
+        assert skips_of(make_trainer(shared_tmp_path, {53: "gradient"}, 15), True, **options) == [
+            13
+        ]
+        return
+
+    def fit(module, **arguments):
+        trainer = lit.make_trainer(default_root_dir=shared_tmp_path)
+        collsafe.guard(trainer, **options).fit(module, range(15), **arguments)
+
+    with pytest.raises(ending):
+        fit(make_module({}, [], lambda: end_in_call(12)))
+    (saved,) = shared_tmp_path.rglob("*.ckpt")
+    skipped = []
+    fit(make_module({1: "gradient", 13: "gradient"}, skipped), ckpt_path=saved)
+    assert len(skipped) == 1
 
 
 @pytest.mark.simulated

@@ -224,12 +224,11 @@ class SpikeWatch:
             return
         try:
             saved = dict(json.loads(entries[CHECKPOINT_KEY]))
-            rank = targets.own_rank()
-            # A rank whose history was not saved borrows another's.
-            borrowed = list(saved.values())[rank % len(saved)]
-            self._memory = Memory.from_state(saved.get(rank, borrowed))
+            # An unsaved rank takes only the counts, since another's losses may be unlike its own.
+            only_counts = saved[min(saved)] | {"histories": {}}
+            self._memory = Memory.from_state(saved.get(targets.own_rank(), only_counts))
             self._saved = {int(rank): dict(state) for rank, state in saved.items()}
-        except (ValueError, TypeError, ZeroDivisionError) as trouble:
+        except (ValueError, TypeError) as trouble:
             log.warning("collsafe: the history of spikes begins afresh: %r", trouble)
 
 
