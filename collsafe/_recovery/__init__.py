@@ -7,4 +7,5 @@ the step had come. This layer acts on it.
   ``rescue`` and ``guard``. They differ only in the ``StepOptions`` that they give it.
 - ``policy.py`` has ``decide``, which turns a verdict into a decision and does nothing else.
 - ``skips.py``, ``retrying/`` and ``rescuer.py`` carry out the three kinds of recovery.
+- ``spikes/`` remembers recent values, and takes back what a failed step has added to them.
 """
