@@ -12,7 +12,9 @@ from collsafe._batches import walk
 from collsafe._batches.unchecked import is_checked
 from collsafe._protocol.text import printable
 from collsafe._recovery import nesting
+from collsafe._recovery.retrying import transients
 from collsafe._recovery.spikes import watches
+from collsafe._recovery.spikes.history import Normal
 from collsafe._recovery.spikes.memory import log_rise
 from collsafe._step import targets
 from collsafe.errors import Failure, SpikeError
@@ -70,18 +72,20 @@ def check_spike(*values: object, **named: object) -> None:
             watch.memory = watch.memory.after_spike([name], surround.max_skips)
             if watch.memory.is_empty and block is None:
                 log_rise()
-            error = error_for(normal.describe(name, number))
+            error = error_for(normal, name, number)
             setattr(error, watches.NAME_ATTRIBUTE, name)
             raise error
     watch.memory = watch.memory.after_pass(numbers)
 
 
-def error_for(message: str) -> SpikeError:
+def error_for(normal: Normal, name: str, number: float) -> SpikeError:
     """A ``SpikeError`` that names this rank."""
     rank = targets.own_rank()
-    message = printable(message)
+    message = printable(normal.describe(name, number))
     failure = Failure(rank, socket.gethostname(), SpikeError.__name__, message, traceback="")
-    return SpikeError(f"on rank {rank}, {message}", [failure])
+    error = SpikeError(f"on rank {rank}, {message}", [failure])
+    transients.note_height(error, number, normal.ceiling)
+    return error
 
 
 def _single_values(named_nests: list[tuple[str, object]]) -> list[tuple[str, Any]]:

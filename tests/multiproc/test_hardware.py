@@ -16,7 +16,7 @@ from collsafe.testing import launch
 from .. import simdevice
 from ..contract.wires import backends, device, launch_on, run_on
 from .stacks import flatten
-from .support import batch, ddp, fsdp
+from .support import batch, ddp, fsdp, make_model
 from .test_journal import records
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -26,6 +26,12 @@ HOST = socket.gethostname()
 
 def hybrid():
     return fsdp(mesh=init_device_mesh(device(), (2, 2), mesh_dim_names=("copies", "shards")))
+
+
+def fsdp1():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    return FullyShardedDataParallel(make_model(buffers=False), device_id=torch.device("cpu"))
 
 
 def train(wrap=ddp, steps=range(3), spoil=None, scaler=None, **options):
@@ -91,9 +97,13 @@ def test_a_flipped_bit_is_undone_and_its_rank_is_named(backend, wrap, culprit, s
 
 
 @pytest.mark.slow
-def test_a_rank_that_passes_the_bad_gradient_on_is_not_named(journal):
-    launch(lambda: train(hybrid), 4, inject="bit_flip@backward:rank=3,step=1").values()
-    assert transients(journal) == [[3]]
+@pytest.mark.parametrize(("wrap", "size"), [(hybrid, 4), (fsdp1, 2)])
+def test_a_rank_that_only_gets_the_bad_gradient_is_not_named(wrap, size, journal):
+    def body():
+        assert train(wrap)[0] == train(wrap)[0]
+
+    launch(body, size, inject="bit_flip@backward:rank=last,step=1").values()
+    assert transients(journal) == [[size - 1]]
 
 
 def test_a_rank_is_named_only_if_it_is_known(journal):
@@ -137,6 +147,19 @@ def test_bad_data_is_run_only_twice_and_then_skipped_or_called_reproducible(jour
     launch(body, 2).values()
     kinds = [record["kind"] for record in records(journal)]
     assert kinds == ["retry", "skip", "retry", "nonfinite", "nonfinite"]
+
+
+def test_a_spike_names_its_rank_unless_noise_may_have_taken_it_over_the_limit(journal):
+    def body():
+        # After values of 1, the limit is 3.
+        for first_value in [*[1.0] * 12, 3.1, 30.0]:
+            for attempt in collsafe.attempts(retry=SpikeError):
+                with attempt:
+                    is_struck = (dist.get_rank(), attempt.number) == (1, 1)
+                    collsafe.check_spike(first_value if is_struck else 1.0)
+
+    launch(body, 2).values()
+    assert transients(journal) == [[], [1]]
 
 
 def test_a_lack_of_memory_before_or_after_a_bad_value_is_still_mended():
@@ -207,8 +230,44 @@ def test_a_trainer_ends_on_the_undisturbed_bits(shared_tmp_path, rank):
 
 
 @pytest.mark.ranks(2, timeout=120)
+@pytest.mark.inject("bit_flip@backward:rank=1,step=25")
+def test_a_trainer_tells_a_flipped_bit_from_a_bad_sample(shared_tmp_path, rank):
+    from .test_guard_trainer import Items, make_trainer, state
+
+    class WithOutlier(Items):
+        def __getitem__(self, index):
+            item = super().__getitem__(index)
+            return item | {"labels": item["labels"] + (1000 if index == 58 else 10)}
+
+    def train_with(**options):
+        trainer = make_trainer(shared_tmp_path, WithOutlier(range(64)))
+        collsafe.guard(trainer, skip=bad_values, **options).train()
+        return state(trainer)
+
+    told = []
+    bad_values = (NonFiniteError, SpikeError)
+    assert train_with(retry=bad_values, on_incident=told.append) == train_with()
+    outcomes = [(record["kind"], record["ranks"]) for record in told if record["kind"] != "retry"]
+    assert outcomes == ([("transient", [1]), ("skip", [0])] if rank == 0 else [])
+
+
+@pytest.mark.ranks(2, timeout=120)
+@pytest.mark.inject("bit_flip@backward:rank=0,step=12")
+@pytest.mark.slow
+def test_lightning_undoes_a_flipped_bit(rank):
+    from .test_guard_lightning import fit, make_trainer
+
+    told = []
+    trainer = make_trainer()
+    collsafe.guard(trainer, retry=(NonFiniteError, SpikeError), on_incident=told.append)
+    assert fit(trainer, range(14)) == fit(make_trainer(), range(14))
+    named = [record["ranks"] for record in told if record["kind"] == "transient"]
+    assert named == ([[0]] if rank == 0 else [])
+
+
+@pytest.mark.ranks(2, timeout=120)
 @pytest.mark.inject("nan@backward:rank=1,step=2", "nan@forward:rank=0,step=7")
-def test_so_does_lightning_though_its_loader_draws_between_the_batches(rank):
+def test_lightning_ends_on_those_bits_though_its_loader_draws_between_batches(rank):
     from .test_guard_lightning import Regression, make_trainer
 
     class Noisy(Regression):

@@ -24,7 +24,7 @@ from collsafe._runtime import journal
 from collsafe._runtime.team import Team
 from collsafe._settings import log
 from collsafe._step.tracked_step import TrackedStep
-from collsafe.errors import NonFiniteError
+from collsafe.errors import NonFiniteError, SpikeError
 
 __protected__ = True
 
@@ -34,6 +34,14 @@ _ENDS = "ends"
 """The failed run has ended there on this rank, so that its peers have got filler."""
 
 _NONFINITE = lineage(NonFiniteError)[0]
+_IS_CLEAR = "is_clear_spike"
+"""The attribute of a ``SpikeError`` that says whether more than noise has made it one."""
+_CLEAR_MARGIN = 0.25
+
+
+def note_height(error: SpikeError, value: float, ceiling: float) -> None:
+    """Note whether the spike is too high for a sound rerun to bring it below its ceiling."""
+    setattr(error, _IS_CLEAR, value > ceiling + _CLEAR_MARGIN * abs(ceiling))
 
 
 def record(
@@ -146,7 +154,7 @@ def _finding(rank: int, verdict: Verdict, may_overflow: bool) -> Difference | No
             return Difference.NONE
         if _NONFINITE in cause.lineage + cause.wrapped and not may_overflow:
             return Difference.GROSS
-        return Difference.SLIGHT
+        return Difference.GROSS if (_IS_CLEAR, True) in cause.attributes else Difference.SLIGHT
     return None
 
 

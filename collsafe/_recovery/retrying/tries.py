@@ -74,7 +74,7 @@ _EARLIER_GRADIENTS_LOST = (
 _ONCE_MORE = "once more, unchanged, to see whether the fault repeats"
 _REPRODUCED = (
     "its fault can be reproduced: it came again when the same batch ran once more with the same "
-    "random state. That points to the data or the model, and not to a passing fault of the hardware"
+    "random state. That points to the data or the weights, or to hardware that fails every time"
 )
 _MAX_REASON_LENGTH = 500
 _FIRST_RUN = Run()

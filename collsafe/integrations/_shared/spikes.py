@@ -153,7 +153,7 @@ class SpikeWatch:
         normal = usual.widened(noise)
         if number > normal.ceiling:
             self._has_spiked = True
-            raise error_for(normal.describe(name, number))
+            raise error_for(normal, name, number)
 
     def _note(self, name: str, number: float) -> None:
         if math.isfinite(number):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from collsafe.integrations._shared.health import Health
 from collsafe.integrations._shared.replay import KeptBatch, require_same_loss
 from collsafe.integrations._shared.wrapping import wrapped
-from collsafe.integrations._transformers.retries import TrainingStep
+from collsafe.integrations._transformers.retries import TrainingStep, only_accumulating
 
 
 class Call(NamedTuple):
@@ -53,7 +53,7 @@ def replay(
         check = _LossCheck(call, items_in_window, trainer.current_gradient_accumulation_steps)
         with contextlib.ExitStack() as stack:
             if trainer.accelerator.sync_gradients and kept is not batches[-1]:
-                stack.enter_context(_only_accumulating(trainer))
+                stack.enter_context(only_accumulating(trainer))
             stack.enter_context(health.forward(trainer.model, batch))
             stack.enter_context(wrapped([(trainer.accelerator, "backward", check.backward)]))
             loss = training_step(batch, items_in_window)
@@ -90,17 +90,3 @@ class _LossCheck:
 def _as_number(count: Any) -> float:
     """Under ``DataParallel`` a count is repeated for each device."""
     return float(torch.as_tensor(count).flatten()[0])
-
-
-@contextlib.contextmanager
-def _only_accumulating(trainer: Any) -> Iterator[None]:
-    """What Trainer's loop puts around each micro-batch of a window but the last."""
-    accelerator = trainer.accelerator
-    gradient_state = accelerator.gradient_state
-    with contextlib.ExitStack() as stack:
-        gradient_state._set_sync_gradients(False)
-        stack.callback(gradient_state._set_sync_gradients, True)
-        syncs_each_batch = gradient_state.plugin_kwargs.get("sync_each_batch", False)
-        if not (syncs_each_batch or trainer.is_deepspeed_enabled):
-            stack.enter_context(accelerator.no_sync(trainer.model_wrapped))
-        yield
