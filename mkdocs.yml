@@ -14,6 +14,7 @@ nav:
       - docs/run.md
       - docs/skipping.md
       - docs/retries.md
+      - docs/hardware.md
       - docs/spikes.md
       - docs/rescue.md
       - docs/uneven.md
