@@ -215,6 +215,7 @@ def test_a_healthy_step_does_not_wait_for_the_device():
 
 @pytest.mark.ranks(2, timeout=120)
 @pytest.mark.inject("nan@backward:rank=1,step=3", "nan@forward:rank=0,step=6")
+@pytest.mark.slow
 def test_a_trainer_ends_on_the_undisturbed_bits(shared_tmp_path, rank):
     from .test_guard_trainer import Items, losses, make_trainer, state
 
