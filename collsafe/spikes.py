@@ -10,6 +10,7 @@ from typing import Any, Protocol, cast
 from collsafe import finite
 from collsafe._batches import walk
 from collsafe._batches.unchecked import is_checked
+from collsafe._kept import notes
 from collsafe._protocol.text import printable
 from collsafe._recovery import nesting
 from collsafe._recovery.retrying import transients
@@ -74,6 +75,7 @@ def check_spike(*values: object, **named: object) -> None:
                 log_rise()
             error = error_for(normal, name, number)
             setattr(error, watches.NAME_ATTRIBUTE, name)
+            notes.blame_if_losses(error, [dict(leaves).get(name)])
             raise error
     watch.memory = watch.memory.after_pass(numbers)
 

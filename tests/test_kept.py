@@ -63,7 +63,8 @@ def seed(number):
 
 
 def fail_on(batch, place, body=lambda: None):
-    with collsafe.agreed(skip=KeyError, max_skips=math.inf, keep=place) as step:
+    # With a target of its own, the skip does not count against the blocks of other tests.
+    with collsafe.agreed(torch.nn.Identity(), skip=KeyError, keep=place) as step:
         step.note(batch)
         body()
         raise KeyError("bad row")
@@ -187,7 +188,7 @@ def test_a_raised_error_keeps_one_entry_however_many_blocks_it_leaves(kept, capl
 
 
 def test_a_step_that_names_no_batch_is_told_so(kept, caplog):
-    with collsafe.agreed(skip=KeyError, keep=kept):
+    with collsafe.agreed(torch.nn.Identity(), skip=KeyError, keep=kept):
         raise KeyError
     assert "step.note(batch)" in caplog.text and not kept.exists()
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import collsafe
+from collsafe import cli
 from collsafe._kept.tensors import TensorReader, Unreadable
 from collsafe.testing import launch
 
@@ -178,6 +179,22 @@ def test_the_options_of_run_keep_a_trainers_batch(shared_tmp_path, caplog):
 
 
 @on_two_ranks
+def test_trainer_keeps_a_nan_that_repeats_only_once(shared_tmp_path):
+    class Spoiled(hf.Items):
+        def __getitem__(self, index):
+            item = super().__getitem__(index)
+            return item | {"x": item["x"] * (math.nan if index == 1 else 1)}
+
+    kept = shared_tmp_path / "kept"
+    trainer = hf.make_trainer(shared_tmp_path, Spoiled(range(4)), logging_steps=1)
+    nonfinite = collsafe.NonFiniteError
+    collsafe.guard(trainer, retry=nonfinite, skip=nonfinite, keep=kept).train()
+    (entry,) = entries(kept)
+    assert entry.rank == 1 and entry.batch["x"].isnan().all()
+    assert trainer.state.log_history[0]["retries"] == 1
+
+
+@on_two_ranks
 def test_trainer_keeps_nothing_for_an_error_in_the_loader(shared_tmp_path):
     trainer = hf.make_trainer(shared_tmp_path, hf.Items(range(16), broken=9))
     with fails(OSError, ranks=[1]):
@@ -193,6 +210,17 @@ def test_lightning_keeps_the_micro_batch_with_the_nan(shared_tmp_path):
     collsafe.guard(trainer, skip=collsafe.NonFiniteError, keep=shared_tmp_path)
     lit.fit(trainer, range(6), lambda: module)
     assert_only_that_call_is_kept(shared_tmp_path, calls[4])
+
+
+@on_two_ranks
+def test_lightning_keeps_the_micro_batch_with_the_spike(shared_tmp_path):
+    module = lit.Unbuffered()
+    calls = spoil_call(module.body, 24, factor=1000.0)
+    trainer = lit.make_trainer(accumulate_grad_batches=2)
+    collsafe.guard(trainer, skip=collsafe.SpikeError, keep=shared_tmp_path)
+    lit.fit(trainer, [0] * 26, lambda: module)
+    own = [entry for entry in entries(shared_tmp_path) if entry.rank == 1]
+    assert len(own) == 1 and (dist.get_rank() == 0 or own[0].draw == calls[24][1])
 
 
 @on_two_ranks
@@ -243,6 +271,20 @@ def test_a_device_is_read_only_after_a_failure_and_never_for_long(tmp_path):
 # The command, the journal and the report
 
 
+@on_two_ranks
+def test_the_journal_and_the_report_have_the_path(shared_tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("COLLSAFE_JOURNAL", str(shared_tmp_path / "logs"))
+    with collsafe.agreed(skip=KeyError, keep=shared_tmp_path / "kept") as step:
+        step.note("text")
+        if dist.get_rank() == 1:
+            raise KeyError
+    assert ranks_of(shared_tmp_path / "kept") == [1]
+    (path,) = (shared_tmp_path / "kept").iterdir()
+    cli.main(["report", str(shared_tmp_path / "logs")])
+    assert f"  {path}  (KeyError, " in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_the_command_keeps_for_a_loop_that_notes_and_the_report_has_the_path(tmp_path):
     script = """
         import os, torch, torch.distributed as dist, collsafe

@@ -16,6 +16,7 @@ from torch import nn
 
 from collsafe import finite
 from collsafe._batches.unchecked import is_checked
+from collsafe._kept import notes
 from collsafe._protocol.sums import Key
 from collsafe._recovery.exchange import add_up, team_of
 from collsafe._recovery.spikes.memory import Memory, log_rise
@@ -99,7 +100,7 @@ class SpikeWatch:
             by_name = dict(zip(readings, numbers, strict=True))
             name = min(by_name, key=self._unsteadiness)
             if math.isfinite(by_name[name]):
-                self._judge(name, by_name[name], self._noise(_ROWS_OF_BATCH, rows))
+                self._judge(name, by_name[name], self._noise(_ROWS_OF_BATCH, rows), inputs)
             for name, number in by_name.items():
                 self._note(name, number)
 
@@ -131,7 +132,7 @@ class SpikeWatch:
         def judge(numbers: list[float]) -> None:
             (norm,) = numbers
             if math.isfinite(norm) or (norm == math.inf and gradients.has_only_norm_overflowed()):
-                self._judge(_NORM, norm, self._noise(_ROWS_OF_STEP, self._rows))
+                self._judge(_NORM, norm, self._noise(_ROWS_OF_STEP, self._rows), inputs=None)
             self._note(_NORM, norm)
 
         self._checks.add([gradients.norm], judge)
@@ -146,14 +147,15 @@ class SpikeWatch:
             return 1.0
         return math.sqrt(max(1.0, usual.median / rows))
 
-    def _judge(self, name: str, number: float, noise: float) -> None:
+    def _judge(self, name: str, number: float, noise: float, inputs: Inputs | None) -> None:
+        """``inputs`` are those of the micro-batch behind the number. None if it is reduced."""
         usual = self._memory.normal_of(name)
         if usual is None:
             return
         normal = usual.widened(noise)
         if number > normal.ceiling:
             self._has_spiked = True
-            raise error_for(normal, name, number)
+            raise _blamed(error_for(normal, name, number), inputs)
 
     def _note(self, name: str, number: float) -> None:
         if math.isfinite(number):
@@ -230,6 +232,15 @@ class SpikeWatch:
             self._saved = {int(rank): dict(state) for rank, state in saved.items()}
         except (ValueError, TypeError) as trouble:
             log.warning("collsafe: the history of spikes begins afresh: %r", trouble)
+
+
+def _blamed(error: SpikeError, inputs: Inputs | None) -> SpikeError:
+    """The error, with a mark that tells ``keep`` which batches to save."""
+    if inputs is None:
+        notes.blame_all_ranks(error)
+    else:
+        inputs.blame_for(error)
+    return error
 
 
 class _Gradients(NamedTuple):
