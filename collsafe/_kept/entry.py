@@ -5,6 +5,7 @@ Later releases must read these files. So a field may be added, but none may be c
 
 from __future__ import annotations
 
+import hashlib
 import io
 import json
 import os
@@ -26,6 +27,7 @@ __protected__ = False
 VERSION = 1
 MAX_BYTES = 256 * 2**20
 _INDEX = "entry.json"
+_NESTS = ("batch", "random")
 _BYTES_BESIDE_A_DATUM = 1024
 """Room for its description, its caveat and its headers."""
 _RESERVED_BYTES = 2**20
@@ -60,13 +62,9 @@ class Contents(NamedTuple):
 
 def write(
     file: IO[bytes], circumstances: Circumstances, batch: Outline, random_state: dict[str, Any]
-) -> None:
-    """Write an entry, one datum at a time."""
-    room = MAX_BYTES - _RESERVED_BYTES - len(batch.data) * _BYTES_BESIDE_A_DATUM
-    room -= len(json.dumps(batch.tree))
-    if room < 0:
-        raise ValueError(f"the batch's lists and texts take more than {MAX_BYTES // 2**20} MiB")
-
+) -> bytes:
+    """Write an entry, one datum at a time. Returns the digest of the batch in it."""
+    room = _room_for_data(batch)
     with zipfile.ZipFile(file, "w") as archive:
         of_random = _DataWriter(archive, "random", _RESERVED_BYTES)
         of_batch = _DataWriter(archive, "batch", room)
@@ -79,6 +77,22 @@ def write(
         }
         caveats = _shortened(of_random.caveats + of_batch.caveats)
         archive.writestr(_INDEX, json.dumps(index | {"caveats": caveats}))
+    return of_batch.hash.digest()
+
+
+def digest_of(batch: Outline) -> bytes:
+    """What ``write`` would return."""
+    of_batch = _DataWriter(None, "batch", _room_for_data(batch))
+    of_batch.write(batch)
+    return of_batch.hash.digest()
+
+
+def _room_for_data(batch: Outline) -> int:
+    room = MAX_BYTES - _RESERVED_BYTES - len(batch.data) * _BYTES_BESIDE_A_DATUM
+    room -= len(json.dumps(batch.tree))
+    if room < 0:
+        raise ValueError(f"the batch's lists and texts take more than {MAX_BYTES // 2**20} MiB")
+    return room
 
 
 def _shortened(caveats: list[str]) -> list[str]:
@@ -88,20 +102,23 @@ def _shortened(caveats: list[str]) -> list[str]:
 
 
 class _DataWriter:
-    """Writes the data of one outline as members of the archive."""
+    """Writes the data of one outline as members of the archive, if there is one, and hashes it."""
 
-    def __init__(self, archive: zipfile.ZipFile, prefix: str, room: int) -> None:
+    def __init__(self, archive: zipfile.ZipFile | None, prefix: str, room: int) -> None:
         self._archive = archive
         self._prefix = prefix
         self._room = room
         self._tensor_reader: TensorReader | None = None
         self.caveats: list[str] = []
+        self.hash = hashlib.sha256()
 
     def write(self, outline: Outline) -> dict[str, Any]:
         """Returns the outline's field in the index."""
         self.caveats += outline.caveats
         data = [self._write_datum(number, datum) for number, datum in enumerate(outline.data)]
-        return {"tree": outline.tree, "data": data}
+        field = {"tree": outline.tree, "data": data}
+        self.hash.update(json.dumps(field).encode())
+        return field
 
     def _write_datum(self, number: int, datum: Datum) -> dict[str, Any] | None:
         try:
@@ -122,7 +139,9 @@ class _DataWriter:
                 f"{datum.name} is as the step left it: a write to so large an array does not show."
             )
         member = f"{self._prefix}/{number}"
-        self._archive.writestr(member, content)
+        if self._archive is not None:
+            self._archive.writestr(member, content)
+        self.hash.update(content)
         self._room -= len(content)
         return description | {"member": member}
 
@@ -158,6 +177,8 @@ def read(path: str) -> Contents:
     """Raises ``ValueError`` for a file that is no entry, is damaged, or is of a newer format."""
     if os.path.isdir(path):
         raise ValueError(f"{path} is a folder. Give the path of one of the files in it.")
+    if os.path.exists(path) and not os.path.isfile(path):  # To open a pipe would wait for ever.
+        raise ValueError(f"{path} is no kept batch, since it is no regular file.")
     with open(path, "rb") as file:
         try:
             return _contents_of(zipfile.ZipFile(file))
@@ -177,6 +198,9 @@ def _contents_of(archive: zipfile.ZipFile) -> Contents:
     index = _index_of(archive)
     if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
         raise ValueError("it is larger than any entry")
+    members = [datum["member"] for key in _NESTS for datum in index[key]["data"] if datum]
+    if len(set(members)) < len(members):  # Otherwise a small file could fill the memory.
+        raise ValueError("it names a member twice")
     fields = {name: index[name] for name in Circumstances._fields}
     fields["error"] = Failure(**{name: index["error"][name] for name in Failure.__match_args__})
     return Contents(
@@ -188,8 +212,9 @@ def _contents_of(archive: zipfile.ZipFile) -> Contents:
 
 
 def _index_of(archive: zipfile.ZipFile) -> dict[str, Any]:
-    with archive.open(_INDEX) as member:
-        index: dict[str, Any] = json.loads(member.read(MAX_BYTES))
+    if archive.getinfo(_INDEX).file_size > MAX_BYTES:
+        raise ValueError("it is larger than any entry")
+    index: dict[str, Any] = json.loads(archive.read(_INDEX))
     version = index["collsafe_batch"]
     if version > VERSION:
         raise _NewerFormat(version)

@@ -7,8 +7,11 @@ removed, since it is the user's.
 from __future__ import annotations
 
 import contextlib
+import errno
+import math
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from typing import IO
@@ -40,11 +43,17 @@ def adding(path: str, share: float) -> Iterator[IO[bytes]]:
         Full: With it, the folder would hold more than ``share`` of its limits.
     """
     folder = os.path.dirname(path)
-    os.makedirs(folder, _FOLDER_FOR_OWNER_ONLY, exist_ok=True)
+    try:
+        os.makedirs(folder, _FOLDER_FOR_OWNER_ONLY, exist_ok=True)
+    except FileExistsError:
+        raise NotADirectoryError("it is no folder") from None
     _check_room(folder, share, more_entries=1)
 
     descriptor = _open_unnamed(folder)
-    staging = _staged_by_name(path) if descriptor is None else _staged_unnamed(descriptor, path)
+    if descriptor is None:
+        staging = _staged_by_name(path, _place_for_staging(os.path.realpath(folder)))
+    else:
+        staging = _staged_unnamed(descriptor, path)
     with staging as file:
         yield file
         file.flush()
@@ -52,17 +61,24 @@ def adding(path: str, share: float) -> Iterator[IO[bytes]]:
         _check_room(folder, share, more_entries=1, more_bytes=os.fstat(file.fileno()).st_size)
 
     try:
-        _check_room(folder, share)  # Another rank may have taken the same room.
+        # Other ranks may have taken the same room. Only the later ones give way, or else many ranks
+        # that fail together could all do so.
+        _check_room(folder, share, up_to=os.stat(path).st_ctime)
     except BaseException:
         os.unlink(path)
         raise
 
 
-def _check_room(folder: str, share: float, more_entries: int = 0, more_bytes: int = 0) -> None:
+def _check_room(
+    folder: str, share: float, more_entries: int = 0, more_bytes: int = 0, up_to: float = math.inf
+) -> None:
+    """Entries that have appeared after the time ``up_to`` do not count."""
     sizes = []
     for name in filter(_ENTRY_NAME.fullmatch, os.listdir(folder)):
         with contextlib.suppress(FileNotFoundError):
-            sizes.append(os.stat(os.path.join(folder, name)).st_size)
+            status = os.stat(os.path.join(folder, name))
+            if status.st_ctime <= up_to:
+                sizes.append(status.st_size)
     if len(sizes) + more_entries > MAX_ENTRIES * share:
         raise Full(f"it has reached its limit of {MAX_ENTRIES * share:g} entries")
     if sum(sizes) + more_bytes > MAX_BYTES * share:
@@ -99,18 +115,31 @@ def _staged_unnamed(descriptor: int, path: str) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def _staged_by_name(path: str) -> Iterator[IO[bytes]]:
-    place = _place_for_staging(os.path.realpath(os.path.dirname(path)))
+def _staged_by_name(path: str, place: str) -> Iterator[IO[bytes]]:
     _remove_abandoned(place)
     staged = os.path.join(place, _STAGED_PREFIX + os.urandom(8).hex())
     descriptor = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _OWNER_ONLY)
     try:
         with open(descriptor, "wb") as file:
             yield file
-        os.rename(staged, path)
+        _move(staged, path)
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(staged)
+
+
+def _move(staged: str, path: str) -> None:
+    folder = os.path.dirname(path)
+    try:
+        os.rename(staged, path)
+    except OSError as error:
+        if error.errno != errno.EXDEV or os.path.dirname(staged) == folder:
+            raise
+        # The folder is a bind mount or has a quota of its own, and ``ismount`` sees neither.
+        with open(staged, "rb") as source, _staged_by_name(path, folder) as file:
+            shutil.copyfileobj(source, file)
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def _place_for_staging(folder: str) -> str:

@@ -30,6 +30,8 @@ class Note:
         self.outline = Outline(batch, ROOT_NAME)
         self.path = ""
         """Its entry, once that is whole."""
+        self.digest = b""
+        """That of the batch in its entry."""
 
 
 class Origin(enum.Enum):
@@ -53,9 +55,8 @@ class Notes:
         """The notes of the present run of the step, in order."""
         self.present: Note | None = None
         """The note of the batch that is running."""
-        self._count = 0
-        self._kept: dict[int, Note] = {}
-        """The notes that an earlier run has kept, by their place in the step."""
+        self.earlier_paths: dict[bytes, str] = {}
+        """The entries of the step's earlier runs, by the digests of their batches."""
 
     def add(self, batch: object, origin: Origin) -> None:
         """Take note of a batch that is about to run."""
@@ -63,8 +64,7 @@ class Notes:
             return  # A loop that calls both ``note`` and ``split`` would name each batch twice.
         Notes.is_in_use = True
         self.origin = origin
-        self.present = self._kept.get(self._count) or Note(batch)
-        self._count += 1
+        self.present = Note(batch)
 
         earlier = self.window
         held_bytes = sum(note.outline.nbytes for note in earlier)
@@ -73,14 +73,10 @@ class Notes:
         self.window.append(self.present)
 
     def begin_run(self) -> None:
-        """The step is run again, and will name the same batches. None is to be kept twice."""
-        first_place = self._count - len(self.window)
-        for place, note in enumerate(self.window, first_place):
-            if note.path:
-                self._kept[place] = note
+        """The step is run again, and names its batches anew. They need not be the same ones."""
+        self.earlier_paths |= {note.digest: note.path for note in self.window if note.path}
         self.window = []
         self.present = None
-        self._count = 0
 
     def drop_present(self) -> None:
         """The batch has been skipped, and so has no part in the rest of its window."""
@@ -92,13 +88,12 @@ class Notes:
         """The step is over."""
         self.window = []
         self.present = None
-        self._count = 0
-        self._kept = {}
+        self.earlier_paths = {}
 
     def sources_of(self, error: BaseException | None) -> list[Note]:
         """The notes that a bad value may have come from: all, unless the error names its batch."""
         ids = _source_ids(error)
-        named = [note for note in self.window if ids and ids <= note.outline.tensor_ids()]
+        named = [note for note in self.window if ids and ids <= note.outline.tensor_ids]
         return named or list(self.window)
 
 

@@ -52,12 +52,10 @@ class Outline:
         self.caveats: list[str] = []
         self.nbytes = 0
         """The size of the data."""
+        self.tensor_ids: set[int] = set()
         self._values_left = _MAX_VALUES
         self._open_ids: set[int] = set()
         self.tree = self._node(nest, name)
-
-    def tensor_ids(self) -> set[int]:
-        return {id(datum.value) for datum in self.data if is_tensor(datum.value)}
 
     def _node(self, value: Any, name: str) -> Any:
         if type(value) in _JSON_TYPES:
@@ -76,10 +74,7 @@ class Outline:
 
     def _describe(self, value: Any, name: str) -> Any:
         if is_tensor(value):
-            # An inference tensor has no count, and a step that trains cannot write to it.
-            version = None if value.is_inference() else value._version
-            self.nbytes += value.numel() * value.element_size()
-            return self._add(Datum(name, value, version))
+            return self._describe_tensor(value, name)
         if _is_numpy(value):
             return self._describe_array(value, name)
         if isinstance(value, Mapping):
@@ -112,6 +107,16 @@ class Outline:
         if isinstance(value, types.SimpleNamespace) or _is_holder_of_data(value):
             return self._describe_record("object", value, dict(vars(value)), name)
         return self._leave_out(name, f"its class, {type(value).__name__}, cannot be stored")
+
+    def _describe_tensor(self, tensor: Any, name: str) -> Any:
+        self.tensor_ids.add(id(tensor))
+        if tensor.grad_fn is not None:
+            # It would hold its graph, and so any amount of memory. This shares the count of writes.
+            tensor = tensor.detach().requires_grad_()
+        # An inference tensor has no count, and a step that trains cannot write to it.
+        version = None if tensor.is_inference() else tensor._version
+        self.nbytes += tensor.numel() * tensor.element_size()
+        return self._add(Datum(name, tensor, version))
 
     def _describe_array(self, array: Any, name: str) -> Any:
         if array.dtype.hasobject:

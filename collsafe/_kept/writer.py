@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from collsafe._kept import entry, folder, random_state
 from collsafe._kept.entry import Circumstances
@@ -24,10 +24,16 @@ _thread: threading.Thread | None = None
 
 
 def write(
-    notes: Sequence[Note], place: str, circumstances: Circumstances, share: float, seconds: float
+    notes: Sequence[Note],
+    earlier_paths: Mapping[bytes, str],
+    place: str,
+    circumstances: Circumstances,
+    share: float,
+    seconds: float,
 ) -> None:
     """Give each note an entry in the folder ``place``, and set its ``path`` if that has worked.
 
+    A batch whose digest is in ``earlier_paths`` gets the entry that it has already.
     ``share`` is the part of the folder's limits that may be used. It waits at most ``seconds``.
     """
     global _thread
@@ -40,10 +46,15 @@ def write(
     def write_all() -> None:
         try:
             for note, state in zip(notes, states, strict=True):
+                if earlier_paths:
+                    note.digest = entry.digest_of(note.outline)
+                    if note.digest in earlier_paths:
+                        note.path = earlier_paths[note.digest]
+                        continue
                 name = folder.new_name(circumstances.step, circumstances.rank)
                 path = os.path.join(os.path.abspath(os.path.expanduser(place)), name)
                 with folder.adding(path, share) as file:
-                    entry.write(file, circumstances, note.outline, state)
+                    note.digest = entry.write(file, circumstances, note.outline, state)
                 note.path = path
                 if is_late.is_set():
                     log.warning("collsafe: a batch was kept late, in %s", printable(path))

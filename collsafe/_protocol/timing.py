@@ -156,6 +156,8 @@ FLUSH_WAIT = 1.0
 """How long a write that may hang is waited for: output, the journal, or ``on_incident``."""
 KEEP_WAIT = 5.0
 """How long a failed step waits for its batches to be read from the device and written."""
+LAST_KEEP_WAIT = 30.0
+"""The same before an error is raised, after which the process may end in mid-write."""
 THREAD_JOIN_WAIT = 10.0
 """How long one of collsafe's threads may take to stop."""
 

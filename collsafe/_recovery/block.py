@@ -219,7 +219,7 @@ class StepBlock:
             notes = running.step._notes = Notes()
         if notes is not None:
             assert running.tracked is not None
-            running.keeping = keeping.Keeping(folder, notes, is_one_step)
+            running.keeping = keeping.Keeping(folder, notes, is_one_step, self.try_number > 1)
             running.tracked.state.parts.append(running.keeping)
 
     def _call_after_entry(self, hook: Callable[[TrackedStep], None], running: _Running) -> None:

@@ -21,7 +21,7 @@ from collsafe._protocol.messages import Cause, Fact, Verdict
 from collsafe._protocol.sums import Key
 from collsafe._protocol.text import printable
 from collsafe._recovery.exchange import add_up
-from collsafe._recovery.policy import Decision, ErrorClasses, Retry, Skip
+from collsafe._recovery.policy import Decision, ErrorClasses, Raise, Retry, Skip
 from collsafe._runtime import journal
 from collsafe._runtime.block import Failed
 from collsafe._runtime.team import Team
@@ -40,15 +40,20 @@ _PATHS = "_collsafe_kept"
 _SHARE_FOR_RETRIES = 0.5
 """Retries may be frequent and harmless, and must leave room for the batches that are lost."""
 _MAX_PATHS_LOGGED = 8
+_IN_A_RETRY = (
+    "The step failed in a retry, which may have run the batch in pieces. The whole batch may then "
+    "get other random draws, and round otherwise."
+)
 
 
 class Keeping(Part):
     """What one block needs to keep this rank's batches."""
 
-    def __init__(self, folder: str, notes: Notes, is_one_step: bool) -> None:
+    def __init__(self, folder: str, notes: Notes, is_one_step: bool, is_retry: bool) -> None:
         self.notes = notes
         self._folder = folder
         self._is_one_step = is_one_step
+        self._is_retry = is_retry
         self._may_be_reduced = False
 
     def note_error(self, error: BaseException, has_begun_backward: bool) -> None:
@@ -76,10 +81,15 @@ class Keeping(Part):
 
         notes = self._notes_behind(cause, failed.original)
         unwritten = [note for note in notes if not note.path]
+        for note in unwritten:
+            if self._is_retry and _IN_A_RETRY not in note.outline.caveats:
+                note.outline.caveats.append(_IN_A_RETRY)
         if unwritten:
             share = _SHARE_FOR_RETRIES if isinstance(decision, Retry) else 1.0
-            writer.write(unwritten, self._folder, _circumstances(rank, cause), share, seconds)
-        return [printable(note.path) for note in notes if note.path]
+            circumstances = _circumstances(rank, cause)
+            earlier_paths = self.notes.earlier_paths
+            writer.write(unwritten, earlier_paths, self._folder, circumstances, share, seconds)
+        return list(dict.fromkeys(printable(note.path) for note in notes if note.path))
 
     def _notes_behind(self, cause: Cause, error: BaseException | None) -> list[Note]:
         if _is_about_value(cause):
@@ -99,8 +109,10 @@ def keep(
     They are logged here, except that a skip has them in its own line.
     """
     verdict = failed.verdict
+    # Peers that cannot meet do not wait, and the launcher ends this rank once they have gone.
+    is_last_chance = isinstance(decision, Raise) and verdict.problem is None
     # The peers wait meanwhile, and must not take this rank for stalled.
-    seconds = min(timing.KEEP_WAIT, timeout / 2)
+    seconds = min(timing.LAST_KEEP_WAIT if is_last_chance else timing.KEEP_WAIT, timeout / 2)
     from_inner_block = _paths_of(failed.original)
     paths = from_inner_block
     if keeping is not None and not from_inner_block:
