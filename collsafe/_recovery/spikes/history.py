@@ -65,8 +65,11 @@ class History(NamedTuple):
             return None
         bottom, median, top = _quantiles(self.values)
         spread = top - median
+        # A short history has yet to show its tail, so its spread is too small.
+        shortness = max(1.0, 1 / (len(self.values) * _TAIL_SHARE))
+        margin = _MARGIN_IN_SPREADS * spread * shortness
         # The second term is for values that hardly vary, to which any change would be a spike.
-        ceiling = top + max(_MARGIN_IN_SPREADS * spread, _MARGIN_IN_MEDIANS * abs(median))
+        ceiling = top + max(margin, _MARGIN_IN_MEDIANS * abs(median))
 
         # A loss that has converged is near to 0 for most batches, and far higher for a hard one.
         # Such a lopsided history gets more room, up to what was usual earlier in the run.
