@@ -56,10 +56,9 @@ def test_ranks_that_spike_in_turn_accept_the_rise_together(rank):
 
 
 @two_ranks
-def test_the_norm_of_sharded_gradients_is_whole_or_left_out():
+def test_the_norm_of_sharded_gradients_is_whole():
     model = fsdp()
     model(batch(0)).sum().backward()
-    assert guard_spikes._whole_gradients(model, None) is None
     norm = nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
     collsafe.check_spike(norm=norm)
     assert f"[{norm.full_tensor().item()}]" in collsafe.check_spike.state_dict()["histories"]
@@ -69,7 +68,7 @@ def test_the_norm_under_a_scaler_is_the_true_one():
     model = nn.Linear(3, 1, bias=False)
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(model(torch.tensor([3.0, 4.0, 0.0]))).backward()
-    assert guard_spikes._whole_gradients(model, scaler).norm == 5
+    assert guard_spikes._whole_gradients(model, scaler, torch.device("cpu")).norm == 5
 
 
 # Trainer

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from collsafe import finite
@@ -57,8 +58,11 @@ class SpikeWatch:
     def __init__(self, options: Options, checks: CheckQueue) -> None:
         self.options = options
         self.divisors = Divisors()
+        self.judges_losses = True
         self._checks = checks
         self._memory = Memory()
+        self._device = torch.device("cpu")
+        """That of the latest loss. The gradients may have been offloaded from it."""
         self._saved: dict[int, Any] = {}
         """By rank: the state of its memory at the latest checkpoint."""
 
@@ -83,8 +87,15 @@ class SpikeWatch:
     # In a step
 
     def check_loss(self, values: torch.Tensor, inputs: Inputs) -> None:
-        if not self._is_watching or values.is_complex():
+        if not self._is_watching:
             return
+        self._device = values.device
+        rows = inputs.count_rows()
+        self._rows += rows
+        self._note(_ROWS_OF_BATCH, rows)
+        if values.is_complex() or not self.judges_losses:
+            return
+
         loss = _widened(values).mean()
         readings = {_LOSS: loss * self.divisors.batches}
         own_tokens = None if self.divisors.tokens is None else inputs.count_supervised()
@@ -92,9 +103,6 @@ class SpikeWatch:
             all_tokens = transfers.to_device(torch.as_tensor(self.divisors.tokens), loss.device)
             own_tokens = transfers.to_device(own_tokens, loss.device)
             readings[_LOSS_PER_TOKEN] = (loss * all_tokens / own_tokens).mean()
-        rows = inputs.count_rows()
-        self._rows += rows
-        self._note(_ROWS_OF_BATCH, rows)
 
         def judge(numbers: list[float]) -> None:
             by_name = dict(zip(readings, numbers, strict=True))
@@ -117,10 +125,13 @@ class SpikeWatch:
     def note_gradients(self, model: nn.Module, scaler: Any) -> None:
         """Call it after the last backward pass of a window, before anything clips the gradients.
 
-        ``scaler`` is the ``GradScaler`` whose scale they still have, or None.
+        ``scaler`` is the ``GradScaler`` whose scale they still have, or None. If the model is
+        sharded, every rank must call it.
         """
-        if self._is_watching:
-            self._gradients = _whole_gradients(model, scaler)
+        if self.is_on:
+            # A rank whose batch has no labels is not watching, but must still join the all-reduce.
+            gradients = _whole_gradients(model, scaler, self._device)
+            self._gradients = gradients if self._is_watching else None
 
     def check_gradients(self) -> None:
         """Queue the check of the norm that ``note_gradients`` has last taken."""
@@ -248,6 +259,7 @@ class _Gradients(NamedTuple):
 
     norm: torch.Tensor
     tensors: list[torch.Tensor]
+    """This rank's part of them."""
     is_scaled: bool
 
     def has_only_norm_overflowed(self) -> bool:
@@ -255,29 +267,58 @@ class _Gradients(NamedTuple):
         return not self.is_scaled and not finite.flaws([("", self.tensors)])
 
 
-def _whole_gradients(model: nn.Module, scaler: Any) -> _Gradients | None:
-    """None if this rank has only a shard of the gradient, whose norm is not the true one."""
-    if any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()):
-        return None
-    tensors = [weight.grad for weight in model.parameters() if weight.grad is not None]
-    if any(hasattr(tensor, "full_tensor") for tensor in tensors):
-        return None
-    norms = []
-    for tensor in tensors:
-        values = finite.floats_of(tensor.coalesce() if tensor.is_sparse else tensor)
-        if values is not None:
-            dtype = torch.promote_types(values.dtype, torch.float32)
-            norms.append(torch.linalg.vector_norm(values, dtype=dtype))
-    if not norms:
-        return None
+def _whole_gradients(model: nn.Module, scaler: Any, device: torch.device) -> _Gradients:
+    """The norm is left on ``device``. For a sharded model it takes an all-reduce of one number."""
+    copies = _copies_of_plain_weights(model)
+    tensors = []
+    norms = [torch.zeros((), device=device)]
+    for weight in model.parameters():
+        gradient = weight.grad
+        if gradient is None:
+            continue
+        holders = copies or 1
+        if _is_dtensor(gradient):
+            gradient, holders = _shard_of(gradient)
+        values = finite.floats_of(gradient.coalesce() if gradient.is_sparse else gradient)
+        if values is None:
+            continue
+        tensors.append(gradient)
+        dtype = torch.promote_types(values.dtype, torch.float32)
+        norm = transfers.to_device(torch.linalg.vector_norm(values, dtype=dtype), device)
+        norms.append(norm if holders == 1 else norm / math.sqrt(holders))
 
-    device = norms[0].device
-    on_one_device = [transfers.to_device(norm, device) for norm in norms]
-    norm = torch.linalg.vector_norm(torch.stack(on_one_device))
+    norm = torch.linalg.vector_norm(torch.stack(norms))
+    if copies is not None:
+        square = norm.float().square()  # A rank without gradients must send the same type.
+        dist.all_reduce(square)
+        norm = square.sqrt()
     is_scaled = scaler is not None and scaler.is_enabled()
     if is_scaled:
         norm = norm / scaler.scale(torch.ones_like(norm))  # ``get_scale`` would read the device.
     return _Gradients(norm, tensors, is_scaled)
+
+
+def _copies_of_plain_weights(model: nn.Module) -> int | None:
+    """How many ranks have the same values in a weight that is no DTensor. None if not sharded."""
+    for module in model.modules():
+        if hasattr(module, "_fsdp_wrapped_module"):  # The shards of FSDP1 are plain tensors.
+            is_sharded = module.sharding_strategy.name != "NO_SHARD"  # type: ignore[union-attr]
+            return dist.get_world_size() // cast(int, module.world_size) if is_sharded else None
+    if any(map(_is_dtensor, model.parameters())):
+        return dist.get_world_size()
+    # Lightning gives the module inside FSDP1's wrapper, which may be the only one.
+    return 1 if getattr(model, "_is_fsdp_managed_module", False) else None
+
+
+def _is_dtensor(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def _shard_of(gradient: Any) -> tuple[torch.Tensor, int]:
+    """This rank's part of a DTensor, and how many ranks have the same part."""
+    sizes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
+    shards = math.prod(size for size, placement in sizes if not placement.is_replicate())
+    return gradient.to_local(), dist.get_world_size() // shards
 
 
 def _widened(values: torch.Tensor) -> torch.Tensor:

@@ -260,6 +260,8 @@ class _TrainerGuard:
         window = self._window
         if GenerationPosition.is_kept_by(trainer):
             window.position = GenerationPosition(trainer)
+            # Its loss is a sum of advantages, which cancel in some steps and not in others.
+            self._health.spikes.judges_losses = False
         batches, items_in_window = plain(*args, **kwargs)
         window.size = len(batches)
         if self.options.skip and window.size > 1:
