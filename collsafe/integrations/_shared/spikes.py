@@ -128,10 +128,8 @@ class SpikeWatch:
         ``scaler`` is the ``GradScaler`` whose scale they still have, or None. If the model is
         sharded, every rank must call it.
         """
-        if self.is_on:
-            # A rank whose batch has no labels is not watching, but must still join the all-reduce.
-            gradients = _whole_gradients(model, scaler, self._device)
-            self._gradients = gradients if self._is_watching else None
+        if self._is_watching:
+            self._gradients = _whole_gradients(model, scaler, self._device)
 
     def check_gradients(self) -> None:
         """Queue the check of the norm that ``note_gradients`` has last taken."""
