@@ -91,6 +91,13 @@ def has_accumulated(optimizer: Any, stage: int) -> bool:
     return bool(is_uncounted or optimizer.micro_step_id > 0)
 
 
+def reduced_shards(optimizer: Any) -> list[Any]:
+    """This rank's shards of the window's gradients. An offloaded one is given by its norm."""
+    if getattr(optimizer, "cpu_offload", False) or getattr(optimizer, "offload_optimizer", False):
+        return list(optimizer.norm_for_param_grads.values())
+    return [shard for group in optimizer.averaged_gradients.values() for shard in group or ()]
+
+
 def end_backward(optimizer: Any) -> None:
     """Reset the counters by which any of DeepSpeed's optimizers knows that backward is running."""
     hook_state = getattr(optimizer, "_backward_hook_state", None)

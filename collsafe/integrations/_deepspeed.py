@@ -22,6 +22,7 @@ from collsafe._recovery.block import StepBlock
 from collsafe._runtime import journal
 from collsafe._settings import log
 from collsafe._step.tracked_step import SharedStart, TrackedStep, install_hooks
+from collsafe.integrations._entrances import take_loaded_entries
 from collsafe.integrations._shared.health import Health
 from collsafe.integrations._shared.loss_counts import METRIC
 from collsafe.integrations._shared.options import Options
@@ -98,6 +99,7 @@ class _EngineGuard:
     def configure(self, options: Options) -> None:
         self.options = options
         self._health.options = options
+        self._health.spikes.resume(take_loaded_entries(self._engine))
 
     # An ordinary engine
 

@@ -35,18 +35,21 @@ class Use(NamedTuple):
     """Lightning's module, which its trainer has yet to take up."""
 
 
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 _ENTRANCES: dict[str, tuple[Kind, list[str]]] = {
     "transformers.trainer:Trainer": (Kind.TRAINER, ["train", "evaluate", "predict"]),
     # Unlike ``fit``, this one runs in each rank, also in one that ``fit`` has spawned.
     "lightning.pytorch.trainer.trainer:Trainer": (Kind.LIGHTNING, ["_run"]),
     "pytorch_lightning.trainer.trainer:Trainer": (Kind.LIGHTNING, ["_run"]),
-    "deepspeed.runtime.engine:DeepSpeedEngine": (Kind.ENGINE, ["forward"]),
+    _ENGINE: (Kind.ENGINE, ["forward"]),
     "deepspeed.runtime.pipe.engine:PipelineEngine": (Kind.ENGINE, ["train_batch"]),
 }
 
 _listeners: list[Callable[[Use], None]] = []
 _running_trainers = 0
 _announced_engines: weakref.WeakSet[Any] = weakref.WeakSet()
+_loaded_entries: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+"""By engine: what a guard had put into the checkpoint that it has loaded without a guard."""
 
 
 def listen(listener: Callable[[Use], None], *, is_first: bool = False) -> None:
@@ -67,6 +70,14 @@ def listen(listener: Callable[[Use], None], *, is_first: bool = False) -> None:
                 wrap = _engines_entrance if kind is Kind.ENGINE else _trainers_entrance
                 patch = functools.partial(wrap, kind, owner, name)
                 patches.replace(patches.Patch.ENTRANCES, owner, name, patch)
+    engine_class = class_named(_ENGINE)
+    if engine_class and hasattr(engine_class, "load_checkpoint"):
+        patches.replace(patches.Patch.ENTRANCES, engine_class, "load_checkpoint", _keeping_entries)
+
+
+def take_loaded_entries(engine: object) -> dict[str, Any]:
+    """What the engine's new guard would have got, had it been there for ``load_checkpoint``."""
+    return _loaded_entries.pop(engine, {})
 
 
 def is_trainer_running() -> bool:
@@ -101,6 +112,20 @@ def _trainers_entrance(
             _running_trainers -= 1
 
     return entrance
+
+
+def _keeping_entries(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def load_checkpoint(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from collsafe.integrations._shared.spikes import CHECKPOINT_KEY  # It imports torch.
+
+        path, client_state = original(self, *args, **kwargs)
+        is_unguarded = not _running_trainers and guard_of(self) is None
+        if is_unguarded and CHECKPOINT_KEY in (client_state or ()):
+            _loaded_entries[self] = {CHECKPOINT_KEY: client_state.pop(CHECKPOINT_KEY)}
+        return path, client_state
+
+    return load_checkpoint
 
 
 def _engines_entrance(

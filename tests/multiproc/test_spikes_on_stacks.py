@@ -63,7 +63,10 @@ def test_the_norm_of_a_sharded_model_is_that_of_the_plain_one():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stack", "factor"), [("fsdp1", 1e4), ("fsdp2", 1e4), ("zero2", math.nan)])
+@pytest.mark.parametrize(
+    ("stack", "factor"),
+    [("fsdp1", 1e4), ("fsdp2", 1e4), ("zero2", math.nan), ("zero2", 1e4), ("zero3", 1e4)],
+)
 def test_a_sharded_trainer_undoes_a_passing_fault(stack, factor, rank, shared_tmp_path):
     from .test_trainer_stacks import losses, make_trainer, whole_state
 

@@ -234,6 +234,8 @@ class Health:
 
     def before_update(self) -> None:
         """Check the gradients that the optimizer is about to use. Raises if they are not finite."""
+        if self._engine is not None:
+            self.spikes.note_gradients_of_engine(self._engine)
         self._findings.pop(Place.FINAL_GRADIENTS, None)
         self._read_final_checks()
         final = self._findings.get(Place.FINAL_GRADIENTS)

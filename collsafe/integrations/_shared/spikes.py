@@ -7,6 +7,7 @@ loss that comes once in each window is normal, however many micro-batches a wind
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 from typing import Any, NamedTuple, cast
@@ -17,6 +18,7 @@ from torch import nn
 
 from collsafe import finite
 from collsafe._batches.unchecked import is_checked
+from collsafe._frameworks import engine_gradients
 from collsafe._kept import notes
 from collsafe._protocol.sums import Key
 from collsafe._recovery.exchange import add_up, team_of
@@ -64,7 +66,9 @@ class SpikeWatch:
         self._device = torch.device("cpu")
         """That of the latest loss. The gradients may have been offloaded from it."""
         self._saved: dict[int, Any] = {}
-        """By rank: the state of its memory at the latest checkpoint."""
+        """By rank: the state of its memory, if no step has ended since a checkpoint."""
+        self._on_trial: tuple[str, ...] = ()
+        """The histories that are a peer's, and have yet to fit a step of this rank."""
 
         # The present step
         self._highest: dict[str, float] = {}
@@ -131,6 +135,11 @@ class SpikeWatch:
         if self._is_watching:
             self._gradients = _whole_gradients(model, scaler, self._device)
 
+    def note_gradients_of_engine(self, engine: Any) -> None:
+        """Every rank must call it, as a DeepSpeed engine's update is about to begin."""
+        if self._is_watching:
+            self._gradients = _gradients_of_engine(engine)
+
     def check_gradients(self) -> None:
         """Queue the check of the norm that ``note_gradients`` has last taken."""
         gradients = self._gradients
@@ -159,7 +168,7 @@ class SpikeWatch:
     def _judge(self, name: str, number: float, noise: float, inputs: Inputs | None) -> None:
         """``inputs`` are those of the micro-batch behind the number. None if it is reduced."""
         usual = self._memory.normal_of(name)
-        if usual is None:
+        if usual is None or name in self._on_trial:
             return
         normal = usual.widened(noise)
         if number > normal.ceiling:
@@ -183,12 +192,24 @@ class SpikeWatch:
         """Every rank must call it, since the ranks meet here after a skip."""
         if not self.is_on:
             return
+        self._saved = {}
         if is_skipped:
             self._count_any_spike(target)
         else:
+            self._end_trial()
             self._note(_ROWS_OF_STEP, self._rows)
             self._memory = self._memory.after_pass(self._highest | {_STEP: 0.0})
         self.restart_step()
+
+    def _end_trial(self) -> None:
+        """Drop a peer's history if this rank's losses are higher, as with another kind of data."""
+        for name in self._on_trial:
+            normal = self._memory.normal_of(name)
+            if normal is not None and self._highest.get(name, -math.inf) > normal.ceiling:
+                histories = dict(self._memory.histories)
+                del histories[name]
+                self._memory = dataclasses.replace(self._memory, histories=histories)
+        self._on_trial = ()
 
     def _count_any_spike(self, target: object) -> None:
         team = team_of(target)
@@ -196,10 +217,8 @@ class SpikeWatch:
         if not add_up(team, "the count of spikes", lambda: own, self.options.seconds):
             return
         self._memory = self._memory.after_spike([_STEP], self.options.max_skips)
-        if self._memory.is_empty:
-            self._saved = {}
-            if team.rank == team.ranks[0]:
-                log_rise()
+        if self._memory.is_empty and team.rank == team.ranks[0]:
+            log_rise()
 
     # Across a checkpoint
 
@@ -219,28 +238,32 @@ class SpikeWatch:
     def state(self) -> dict[str, str]:
         """An entry for a checkpoint, if the watch is on. One rank may ask alone, as in a rescue.
 
-        The others' histories are then those of the checkpoint before.
+        The entry then has only that rank's history.
         """
         if not self.is_on:
             return {}
-        own = self._memory.to_state()
-        counts = {key: value for key, value in own.items() if key != "histories"}
-        by_rank = self._saved | {targets.own_rank(): own}
-        states = [[rank, state | counts] for rank, state in sorted(by_rank.items())]
-        return {CHECKPOINT_KEY: json.dumps(states)}
+        by_rank = self._saved | {targets.own_rank(): self._memory.to_state()}
+        return {CHECKPOINT_KEY: json.dumps(sorted(by_rank.items()))}
 
     def resume(self, entries: dict[str, Any]) -> None:
-        """Take over what ``state`` has put among a checkpoint's entries, if anything."""
+        """Take over what ``state`` has put among a checkpoint's entries, if anything.
+
+        A rank whose history is not among them takes a peer's.
+        """
         if not (self.is_on and CHECKPOINT_KEY in entries):
             return
         try:
             saved = dict(json.loads(entries[CHECKPOINT_KEY]))
-            # An unsaved rank takes only the counts, since another's losses may be unlike its own.
-            only_counts = saved[min(saved)] | {"histories": {}}
-            self._memory = Memory.from_state(saved.get(targets.own_rank(), only_counts))
-            self._saved = {int(rank): dict(state) for rank, state in saved.items()}
+            memories = {int(rank): Memory.from_state(state) for rank, state in saved.items()}
+            # Of a pipeline's stages, only the last has a history of losses.
+            fullest = max(memories.values(), key=lambda memory: len(memory.histories))
         except (ValueError, TypeError) as trouble:
             log.warning("collsafe: the history of spikes begins afresh: %r", trouble)
+            return
+        rank = targets.own_rank()
+        self._memory = memories.get(rank, fullest)
+        self._on_trial = () if rank in memories else (_LOSS, _LOSS_PER_TOKEN)
+        self._saved = {}
 
 
 def _blamed(error: SpikeError, inputs: Inputs | None) -> SpikeError:
@@ -258,25 +281,41 @@ class _Gradients(NamedTuple):
     norm: torch.Tensor
     tensors: list[torch.Tensor]
     """This rank's part of them."""
-    is_scaled: bool
+    may_overflow: bool
+    """Whether a scaler or an engine expects non-finite values, and then drops the update."""
 
     def has_only_norm_overflowed(self) -> bool:
         """Whether an infinite norm comes of finite gradients. It may read the device."""
-        return not self.is_scaled and not finite.flaws([("", self.tensors)])
+        return not self.may_overflow and not finite.flaws([("", self.tensors)])
 
 
 def _whole_gradients(model: nn.Module, scaler: Any, device: torch.device) -> _Gradients:
     """The norm is left on ``device``. For a sharded model it takes an all-reduce of one number."""
     copies = _copies_of_plain_weights(model)
-    tensors = []
-    norms = [torch.zeros((), device=device)]
+    parts = []
     for weight in model.parameters():
         gradient = weight.grad
-        if gradient is None:
-            continue
-        holders = copies or 1
-        if _is_dtensor(gradient):
-            gradient, holders = _shard_of(gradient)
+        if gradient is not None:
+            parts.append(_shard_of(gradient) if _is_dtensor(gradient) else (gradient, copies or 1))
+    return _measured(parts, scaler, device, is_sharded=copies is not None)
+
+
+def _gradients_of_engine(engine: Any) -> _Gradients:
+    held = engine_gradients.of_engine(engine)
+    parts = [(tensor, held.holders) for tensor in held.tensors]
+    # Even without ZeRO, the ranks may hold different stages or experts.
+    whole = _measured(parts, held.scaler, engine.device, is_sharded=True)
+    may_overflow = whole.may_overflow or held.may_overflow
+    return _Gradients(whole.norm / held.scale, whole.tensors, may_overflow)
+
+
+def _measured(
+    parts: list[tuple[torch.Tensor, int]], scaler: Any, device: torch.device, is_sharded: bool
+) -> _Gradients:
+    """``parts`` has this rank's gradients, each with the number of ranks that hold the same."""
+    tensors = []
+    norms = [torch.zeros((), device=device)]
+    for gradient, holders in parts:
         values = finite.floats_of(gradient.coalesce() if gradient.is_sparse else gradient)
         if values is None:
             continue
@@ -286,7 +325,7 @@ def _whole_gradients(model: nn.Module, scaler: Any, device: torch.device) -> _Gr
         norms.append(norm if holders == 1 else norm / math.sqrt(holders))
 
     norm = torch.linalg.vector_norm(torch.stack(norms))
-    if copies is not None:
+    if is_sharded:
         square = norm.float().square()  # A rank without gradients must send the same type.
         dist.all_reduce(square)
         norm = square.sqrt()
