@@ -8,6 +8,8 @@ import torch
 
 from collsafe._frameworks import zero
 
+__protected__ = True
+
 
 class EngineGradients(NamedTuple):
     """One rank's part of the gradient."""

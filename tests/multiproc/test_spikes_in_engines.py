@@ -124,3 +124,18 @@ def test_an_engine_that_is_guarded_at_its_first_step_resumes(monkeypatch, shared
     _, client_state = resumed.load_checkpoint(shared_tmp_path)
     assert guard_spikes.CHECKPOINT_KEY not in client_state
     assert train(resumed, [9, 0]) == 1
+
+
+def test_a_pipeline_skips_a_spike_in_the_gradient():
+    deepspeed = start_deepspeed()
+    harms = [0, "gradient", *[0] * 11]
+
+    def loss_of(output, labels):
+        return spoiled(steady_loss(output), harms.pop())
+
+    layers = [torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)]
+    model = deepspeed.PipelineModule(layers, num_stages=2, loss_fn=loss_of)
+    engine = collsafe.guard(make_engine(0, model=model), skip=SpikeError)
+    for _ in range(13):
+        engine.train_batch(iter([(batch(0), batch(0))]))
+    assert engine.global_steps == 12
