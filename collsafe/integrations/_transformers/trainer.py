@@ -21,7 +21,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,7 +29,6 @@ import transformers
 from collsafe._kept.notes import Notes, Origin
 from collsafe._recovery.block import StepBlock
 from collsafe._recovery.retrying.runner import Runner
-from collsafe._recovery.retrying.tries import Tries
 from collsafe._recovery.saving import RescueInfo
 from collsafe._recovery.staging import Plan
 from collsafe._recovery.step import Step
@@ -60,6 +58,7 @@ from collsafe.integrations._transformers.logs import RunLog
 from collsafe.integrations._transformers.rescue import Checkpoints
 from collsafe.integrations._transformers.retries import ADVICE, Retries, TrainingStep
 from collsafe.integrations._transformers.trl import GenerationPosition, MetricsSnapshot
+from collsafe.integrations._transformers.window import Window
 
 _NEEDED_ATTRIBUTES = (
     "_inner_training_loop",
@@ -84,39 +83,6 @@ def guard_trainer(trainer: Any, options: Options) -> None:
     trainer._collsafe.configure(options)
 
 
-@dataclass
-class _Window:
-    """The accumulation window that is running."""
-
-    tries: Tries | None = None
-    """None if ``training_step`` is called outside ``train``, where there is no retry."""
-    micro_batches: list[Any] = field(default_factory=list)
-    """The window's micro-batches so far. They are kept only for a retry, which runs them again."""
-    replay: Replay | None = None
-    """None if a skip always costs the window."""
-    calls: list[shorter_window.Call] = field(default_factory=list)
-    """One for each batch in ``replay``."""
-    backward_losses: list[torch.Tensor] = field(default_factory=list)
-    """Those of the present micro-batch. They are kept only for a replay, which is compared."""
-    size: int = 1
-    """How many micro-batches it has, without those that were left out."""
-    batches_to_come: list[Any] = field(default_factory=list)
-    """They are listed only for a replay, which counts their tokens."""
-    recounted_items: Any = None
-    """The count of supervised tokens, once a micro-batch has been left out."""
-    metrics: MetricsSnapshot | None = None
-    """TRL's metrics at the window's start. They are kept only for a retry or a replay."""
-    position: GenerationPosition | None = None
-    """Where the window began. None unless the trainer generates its own data."""
-    loss: torch.Tensor | float = 0.0
-    """What Trainer has added to its logged loss for this window so far."""
-    is_open: bool = False
-    """Whether a micro-batch has run, and the window has yet to end."""
-    is_skipped: bool = False
-    is_quiet: bool = False
-    """Whether ``Health.has_news`` was false on all ranks at the end of the latest block."""
-
-
 class _TrainerGuard:
     """The wrappers of one trainer's methods. Each takes the method it replaces as ``plain``."""
 
@@ -134,7 +100,7 @@ class _TrainerGuard:
         self._step_at_mark = 0
         """The global step at the last place where a checkpoint could be written."""
 
-        self._window = _Window()
+        self._window = Window()
         self._window_start = SharedStart()
         """Shared by a window's blocks, so that a failure in any of them undoes the whole window."""
         self._notes = Notes(Origin.GUARD)
@@ -181,7 +147,7 @@ class _TrainerGuard:
         options = self.options
         accelerator = self._trainer.accelerator
         self._log = RunLog()
-        self._window = _Window()
+        self._window = Window()
         self._health = Health(options)
         rescuer = options.rescuer(self._rescue)
         block = options.run_block(
@@ -208,7 +174,7 @@ class _TrainerGuard:
             self._checkpoints = None
             self._notes.clear()
             self._stop_skipping()
-            self._window = _Window()
+            self._window = Window()
 
         if self._log.has_corrections:
             # ``_correct_logs`` has corrected the loss in the metrics.
@@ -256,7 +222,7 @@ class _TrainerGuard:
         self._notes.clear()
 
         # A loader that runs out early leaves a window open, and the end of the epoch closes it.
-        self._window = _Window(self._retries.tries(), is_open=self._window.is_open)
+        self._window = Window(self._retries.tries(), is_open=self._window.is_open)
         window = self._window
         if GenerationPosition.is_kept_by(trainer):
             window.position = GenerationPosition(trainer)
