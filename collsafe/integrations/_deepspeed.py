@@ -138,6 +138,12 @@ class _EngineGuard:
         with self.options.run_block(self._engine, "evaluation"):
             return plain(*args, **kwargs)
 
+    def ensure_guarded_backward(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Guard a call of the class's ``backward``, unless it has come through the wrapper."""
+        if self._has_run_backward or is_pipeline(self._engine):
+            return plain(*args, **kwargs)
+        return self._backward(plain, *args, **kwargs)
+
     def _backward(
         self, plain: Callable[..., Any], loss: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Any:

@@ -73,6 +73,8 @@ def listen(listener: Callable[[Use], None], *, is_first: bool = False) -> None:
     engine_class = class_named(_ENGINE)
     if engine_class and hasattr(engine_class, "load_checkpoint"):
         patches.replace(patches.Patch.ENTRANCES, engine_class, "load_checkpoint", _keeping_entries)
+    if engine_class and hasattr(engine_class, "backward"):
+        patches.replace(patches.Patch.ENTRANCES, engine_class, "backward", _following_guard)
 
 
 def take_loaded_entries(engine: object) -> dict[str, Any]:
@@ -126,6 +128,19 @@ def _keeping_entries(original: Callable[..., Any]) -> Callable[..., Any]:
         return path, client_state
 
     return load_checkpoint
+
+
+def _following_guard(original: Callable[..., Any]) -> Callable[..., Any]:
+    """In ``engine.backward(engine(x))``, the method is looked up before the guard is attached."""
+
+    @functools.wraps(original)
+    def backward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        guard = guard_of(self)
+        if guard is None:
+            return original(self, *args, **kwargs)
+        return guard.ensure_guarded_backward(functools.partial(original, self), *args, **kwargs)
+
+    return backward
 
 
 def _engines_entrance(

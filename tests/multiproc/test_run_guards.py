@@ -15,7 +15,7 @@ from collsafe._program import startup
 from . import test_trainer_stacks
 from .support import batch, fails, make_model, store
 from .sweep import train_unguarded
-from .test_guard_deepspeed import ZeroWithLoss
+from .test_guard_deepspeed import ZeroWithLoss, at_each_site
 from .test_guard_trainer import Items, make_trainer, state
 
 lightning = pytest.importorskip("lightning.pytorch")
@@ -253,6 +253,18 @@ def test_an_engine_skips_its_very_first_step_and_says_that_it_cannot_retry(rank,
     assert rank or "for attempt in collsafe.attempts(model, retry=torch.OutOfM" in caplog.text
     # The first batch was all of its window, since the engine has counted none.
     assert stack.state() == train_unguarded(lambda: ZeroWithLoss(2), [1, 2, 3])
+
+
+@pytest.mark.sampled(keep=1)
+@pytest.mark.parametrize((), at_each_site(0))
+def test_a_backward_method_that_was_looked_up_before_the_first_pass_is_guarded(caplog):
+    as_under_run(skip="oom")
+    stack = ZeroWithLoss(2)
+    for number in range(3):
+        stack.model.backward(stack.forward(number))
+        stack.model.step()
+    assert_logged(caplog, SKIPPED)
+    assert stack.state()[:-2] == train_unguarded(lambda: ZeroWithLoss(2), [1, 2])[:-2]
 
 
 @pytest.mark.inject("oom@backward:rank=1,step=0")
