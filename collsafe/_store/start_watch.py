@@ -36,6 +36,8 @@ __protected__ = True
 _QUIET_SHARE = 0.25
 """The store is left alone for this share of the time until the first warning or the timeout."""
 _MAX_NOTES_READ_LATER = 64
+_POLLS_BEFORE_END = 2
+_POLLS_OF_STORES_HOST = 5
 _THE_END = "the end"
 """What a notice is about if its rank is going to end the job, once it has read the notes."""
 
@@ -86,6 +88,7 @@ def meeting(details: Meeting) -> Iterator[None]:
         yield
     except Exception:
         watch.stop()
+        watch.let_process_end()
         watch.explain_failure()
         raise
     finally:
@@ -134,7 +137,8 @@ class _Watch:
 
         self._withdraws_note = True
         self._is_stopped = threading.Event()
-        System().start("start", self._run)
+        self._is_ending = False
+        self._thread = System().start("start", self._run)
 
     # In the program's thread
 
@@ -145,6 +149,11 @@ class _Watch:
         self._withdraws_note = withdraws_note
         self._is_stopped.set()
         return self._is_slow
+
+    def let_process_end(self) -> None:
+        """Wait if the watch is ending the process, since torch's error would hide the cause."""
+        if self._is_ending:
+            self._thread.join(timing.PROBE_WAIT)
 
     def explain_failure(self) -> None:
         """Log who is late, when torch has given up after a long wait, as at its own timeout."""
@@ -257,9 +266,13 @@ class _Watch:
 
     def _end(self, verdict: Verdict) -> NoReturn:
         """End the process, since nothing can make ``init_process_group`` raise."""
-        ending.tell_torchrun(verdict, self._meeting.place.rank)
-        # The first exit may take the store away, or have the launcher end the peers.
-        time.sleep(2 * timing.START_POLL)
+        self._is_ending = True
+        rank = self._meeting.place.rank
+        ending.tell_torchrun(verdict, rank)
+        # The first exit may have the launcher end the peers, and that of rank 0 may take the store
+        # away before they have read the news.
+        polls = _POLLS_OF_STORES_HOST if rank == 0 else _POLLS_BEFORE_END
+        time.sleep(polls * timing.START_POLL)
         ending.end_process(f"collsafe: StallError: {report.render(verdict)}")
 
     # In either

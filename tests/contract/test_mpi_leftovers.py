@@ -36,7 +36,8 @@ def skips_cleanly(comm, exchange, points=("before", "between", "after")):
         assert outcome.skipped and outcome.error.ranks == [culprit]
         with agree_raise(comm, timeout=20):
             assert exchange(step, lambda _: None) == step
-    assert not comm.Iprobe()
+    with agree_raise(comm, timeout=20):  # So that the peer does not begin its next exchange yet.
+        assert not comm.Iprobe()
 
 
 def lacks_mpi_4():

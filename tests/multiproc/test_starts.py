@@ -9,8 +9,12 @@ from .. import warm
 from .support import free_port, noise, run, run_bare, torchrun, write_script
 
 SCRIPT = """
-    import datetime, os, signal, sys, time, torch, torch.distributed as dist
+    import datetime, glob, os, signal, sys, time, torch, torch.distributed as dist
     rank, mode = int(os.environ["RANK"]), sys.argv[1]
+    # Set off together. A rank that comes after a warning has not heard it, and gives its own.
+    open(f"{__file__}.ready{rank}", "w").close()
+    while mode != "alone" and len(glob.glob(f"{__file__}.ready*")) < int(os.environ["WORLD_SIZE"]):
+        time.sleep(0.01)
     while mode in (f"late {rank}", f"short {rank}") and time.monotonic() < float(sys.argv[2]):
         time.sleep(0.05)
     if mode == "slow" and rank:
@@ -35,14 +39,16 @@ def command(directory, mode, until="inf"):
 
 @pytest.mark.parametrize("launcher", ["bare", pytest.param("torchrun", marks=pytest.mark.slow)])
 def test_a_rank_that_never_comes_is_named_with_its_stack(launcher, tmp_path):
-    variables = {"ranks": 3, "COLLSAFE_TIMEOUT": 4, "COLLSAFE_WARN_AFTER": 2}
+    variables = {"ranks": 3, "COLLSAFE_TIMEOUT": 5, "COLLSAFE_WARN_AFTER": 3}
     if launcher == "bare":
         results = run_bare(*command(tmp_path, "late 1"), **variables)
-        assert [result.returncode for result in results] == [70, 70, 70]
+        assert [result.returncode for result in results] == [70, 70, 70], [
+            r.stderr for r in results
+        ]
     else:
         results = [torchrun(*command(tmp_path, "late 1"), **variables)]
     for result in results:
-        assert "in init_process_group for rank 1 (rank 1: running at train.py:5)" in result.stderr
+        assert "in init_process_group for rank 1 (rank 1: running at train.py:9)" in result.stderr
         assert "StallError" in result.stderr and "time.sleep(0.05)" in result.stderr
     lines = [line for result in results for line in result.stderr.splitlines()]
     assert sum(line.startswith("collsafe: rank ") for line in lines) == 1
