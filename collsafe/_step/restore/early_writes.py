@@ -80,10 +80,12 @@ class EarlyWrites:
 
     def note_alias(self, tensor: torch.Tensor, alias: torch.Tensor | None) -> None:
         """Note that the step has taken an alias of the tensor. None means assigning to ``data``."""
+        may_copy = self._spare_bytes and id(tensor) not in self._copies
+        if alias is None and not may_copy:
+            return  # The marks show an assignment. FSDP1 makes several for each module and step.
         if survey.is_emptied(tensor) or tensor in self:
             return
         with unobserved():
-            may_copy = self._spare_bytes and id(tensor) not in self._copies
             is_worth_a_copy = may_copy and _size_of(tensor) <= SMALL_BYTES
             if is_worth_a_copy and not (self.has_changed(tensor) or _is_captured(tensor)):
                 self._copy(tensor)
