@@ -18,9 +18,16 @@ from collsafe.testing import launch
 from . import restarted_job, steps
 
 PARTS = {
-    "entering the block": ["blocks:agreed.__init__", "blocks:agreed.__enter__"],
+    "entering the block": [
+        "blocks:agreed.__init__",
+        "blocks:agreed.__enter__",
+        "_recovery.block:StepBlock.__enter__",  # A guard enters its blocks by this.
+    ],
     "the vote before the update": ["_step.tracking.update_vote:begin"],
-    "leaving the block, with its vote": ["blocks:agreed.__exit__"],
+    "leaving the block, with its vote": [
+        "blocks:agreed.__exit__",
+        "_recovery.block:StepBlock.__exit__",
+    ],
     "reading the collectives' arguments": ["_torch.tap.calls:Layout.read"],
     "recording them": [
         f"_torch.tap.traffic:Traffic.{each}" for each in ("issuing", "issued", "waiting", "waited")
