@@ -1,4 +1,4 @@
-"""What Linux's ``/proc`` tells of a process or a thread on this machine.
+"""What Linux tells of a process or a thread on this machine.
 
 Reading ``/proc`` needs no help from the process in question, so it works even when that process is
 dead or stuck. Process ids are reused, so a process is known by its id together with its start time.
@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import os
+import socket
+import struct
 import sys
 import time
 from collections.abc import Iterable
@@ -15,6 +17,8 @@ from pathlib import Path
 
 __protected__ = True
 
+_CREDENTIALS = struct.Struct("iII")
+"""A peer's process id, user id and group id."""
 # Positions in the list that ``_stat_fields`` returns. Each is 3 less than its number in proc(5).
 _STATE = 0
 _PARENT = 1
@@ -152,3 +156,10 @@ def _stat_fields(path: str) -> list[bytes] | None:
     # The process's name comes before these fields, in parentheses. It may itself have spaces and
     # parentheses.
     return stat.rpartition(b")")[2].split()
+
+
+def is_same_user(connection: socket.socket) -> bool:
+    """Whether the other end is this user's. An abstract socket has no permissions of its own."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    _, user_id, _ = _CREDENTIALS.unpack(credentials)
+    return bool(user_id == os.geteuid())

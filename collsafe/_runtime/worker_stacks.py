@@ -15,7 +15,6 @@ import functools
 import json
 import os
 import socket
-import struct
 import sys
 import threading
 import time
@@ -25,12 +24,11 @@ from typing import NamedTuple
 from collsafe._protocol import timing
 from collsafe._runtime import patches
 from collsafe._runtime.cpython import frames
+from collsafe._runtime.processes import is_same_user
 from collsafe._runtime.signals import loaders
 
 __protected__ = True
 
-_CREDENTIALS = struct.Struct("iII")
-"""The process, user and group of a socket's peer."""
 _MAX_REPLY_BYTES = 1 << 17
 _WAITING_QUESTIONS = 4
 
@@ -122,7 +120,7 @@ def _connect(worker: Worker, open_sockets: contextlib.ExitStack) -> socket.socke
         connection = open_sockets.enter_context(socket.socket(socket.AF_UNIX))
         connection.setblocking(False)
         connection.connect(_address(_namespace, worker.pid))
-        return connection if _is_same_user(connection) else None
+        return connection if is_same_user(connection) else None
     except OSError:
         return None
 
@@ -167,7 +165,7 @@ def _answer_questions(listener: socket.socket, main_thread: int) -> None:
         except OSError:
             return
         with connection, contextlib.suppress(OSError):  # The rank may have given up waiting.
-            if _is_same_user(connection):
+            if is_same_user(connection):
                 connection.settimeout(timing.REPLY_WAIT)
                 connection.sendall(_describe(main_thread), socket.MSG_NOSIGNAL)
 
@@ -188,9 +186,3 @@ def _describe(thread: int) -> bytes:
 
 def _address(namespace: str, pid: int) -> str:
     return f"\0collsafe-{namespace}-{pid}"
-
-
-def _is_same_user(connection: socket.socket) -> bool:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    _, user, _ = _CREDENTIALS.unpack(credentials)
-    return bool(user == os.geteuid())

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import os
 import select
 import socket
 import struct
@@ -21,6 +20,7 @@ import sys
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from collsafe._runtime.processes import is_same_user
 from collsafe._store.sockets import pass_on_if_foreign
 
 __protected__ = True
@@ -28,8 +28,6 @@ __protected__ = True
 MAX_ENCLOSURE_BYTES = 4096
 _HEADER = struct.Struct("qqq")
 """A message's exit number, ballot and place. The enclosure follows them."""
-_CREDENTIALS = struct.Struct("3i")
-"""A peer's process id, user id and group id."""
 _MAX_WAITING_FOLLOWERS = 4096
 _get_exit_number = operator.attrgetter("exit_number")
 
@@ -81,7 +79,7 @@ class HostRelay:
                 endpoint.bind(name)
             except OSError:
                 endpoint.connect(name)
-                if not _is_same_user(endpoint):
+                if not is_same_user(endpoint):
                     return
                 self.follows = True
                 self._peers = {endpoint.fileno(): endpoint}
@@ -100,7 +98,7 @@ class HostRelay:
         with self._listener as listener, contextlib.suppress(BlockingIOError):
             while True:
                 peer, _ = listener.accept()
-                if _is_same_user(peer):
+                if is_same_user(peer):
                     peer.setblocking(False)
                     self._peers[peer.fileno()] = peer
                 else:
@@ -170,10 +168,3 @@ class HostRelay:
             pass_on_if_foreign(error)
             return False
         return True
-
-
-def _is_same_user(connection: socket.socket) -> bool:
-    """Whether the other end is this user's. An abstract socket has no permissions of its own."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    _, user_id, _ = _CREDENTIALS.unpack(credentials)
-    return bool(user_id == os.geteuid())
