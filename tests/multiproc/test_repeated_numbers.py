@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import collsafe
 
@@ -16,6 +17,8 @@ pytestmark = [pytest.mark.ranks(2, timeout=300), pytest.mark.filterwarnings("ign
 
 
 def test_a_replay_that_gives_another_loss_costs_trainer_the_window(shared_tmp_path, caplog, rank):
+    assert dist.get_world_size() == 2
+
     class Weigher(hf.transformers.TrainerCallback):
         """It sets a weight for each micro-batch, which a replay does not do."""
 
@@ -41,6 +44,8 @@ def test_a_replay_that_gives_another_loss_costs_trainer_the_window(shared_tmp_pa
 
 
 def test_a_number_that_is_no_sum_and_no_mean_is_exact_or_left_out(caplog, rank):
+    assert dist.get_world_size() == 2
+
     class Model(lit.Unbuffered):
         def training_step(self, inputs, index):
             outputs = self.body(inputs)

@@ -38,6 +38,7 @@ def train(engine, harms):
 
 
 def test_the_norm_is_that_under_ddp(monkeypatch):
+    assert dist.get_world_size() == 2
     accelerator = start_deepspeed().get_accelerator()
     monkeypatch.setattr(accelerator, "is_fp16_supported", lambda: True)
     plain = torch.nn.parallel.DistributedDataParallel(make_model(buffers=False))
@@ -63,6 +64,7 @@ def test_the_norm_is_that_under_ddp(monkeypatch):
 
 
 def test_a_spike_in_the_gradient_alone_is_skipped_exactly():
+    assert dist.get_world_size() == 2
     for stage in range(4):
         engine = collsafe.guard(make_engine(stage), skip=SpikeError)
         assert train(engine, [0] * 11 + ["gradient", 0]) == 12
@@ -72,6 +74,7 @@ def test_a_spike_in_the_gradient_alone_is_skipped_exactly():
 
 
 def test_a_rank_that_fails_before_the_norm_leaves_no_peer_waiting(rank):
+    assert dist.get_world_size() == 2
     engine = make_engine(2)
     plain = engine.step
     faults = [False, rank == 1, False]
@@ -87,6 +90,7 @@ def test_a_rank_that_fails_before_the_norm_leaves_no_peer_waiting(rank):
 
 
 def test_lightning_skips_a_spike_in_an_engines_gradient():
+    assert dist.get_world_size() == 2
     from .test_guard_lightning import lightning, make_trainer
 
     skipped = []
@@ -98,6 +102,7 @@ def test_lightning_skips_a_spike_in_an_engines_gradient():
 
 
 def test_a_rank_takes_a_peers_history_if_it_fits(monkeypatch, shared_tmp_path):
+    assert dist.get_world_size() == 2
     monkeypatch.setattr(guard_spikes, "_MAX_RANKS_SAVED", 1)
     engine = collsafe.guard(make_engine(0), skip=SpikeError)
     train(engine, [0] * 11)
@@ -114,6 +119,7 @@ def test_a_rank_takes_a_peers_history_if_it_fits(monkeypatch, shared_tmp_path):
 
 
 def test_an_engine_that_is_guarded_at_its_first_step_resumes(monkeypatch, shared_tmp_path):
+    assert dist.get_world_size() == 2
     engine = collsafe.guard(make_engine(2), skip=SpikeError)
     train(engine, [0] * 11)
     engine.save_checkpoint(shared_tmp_path)
@@ -127,6 +133,7 @@ def test_an_engine_that_is_guarded_at_its_first_step_resumes(monkeypatch, shared
 
 
 def test_a_pipeline_skips_a_spike_in_the_gradient():
+    assert dist.get_world_size() == 2
     deepspeed = start_deepspeed()
     harms = [0, "gradient", *[0] * 11]
 

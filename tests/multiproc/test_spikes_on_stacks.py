@@ -42,6 +42,8 @@ def spoil_losses(trainer, factors):
 
 
 def test_the_norm_of_a_sharded_model_is_that_of_the_plain_one():
+    assert dist.get_world_size() == 2
+
     def norm_of(model):
         model(batch(0)).mean().backward()
         norm = guard_spikes._whole_gradients(model, None, CPU).norm.item()
@@ -68,6 +70,7 @@ def test_the_norm_of_a_sharded_model_is_that_of_the_plain_one():
     [("fsdp1", 1e4), ("fsdp2", 1e4), ("zero2", math.nan), ("zero2", 1e4), ("zero3", 1e4)],
 )
 def test_a_sharded_trainer_undoes_a_passing_fault(stack, factor, rank, shared_tmp_path):
+    assert dist.get_world_size() == 2
     from .test_trainer_stacks import losses, make_trainer, whole_state
 
     told = []
@@ -83,6 +86,7 @@ def test_a_sharded_trainer_undoes_a_passing_fault(stack, factor, rank, shared_tm
 
 @pytest.mark.slow
 def test_a_sharded_batch_is_cut_though_one_rank_has_no_labels(shared_tmp_path):
+    assert dist.get_world_size() == 2
     from .test_trainer_stacks import make_trainer
 
     sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1}
@@ -104,6 +108,7 @@ def test_a_sharded_batch_is_cut_though_one_rank_has_no_labels(shared_tmp_path):
 
 @pytest.mark.slow
 def test_grpo_is_judged_by_its_gradient_and_not_by_its_loss(shared_tmp_path):
+    assert dist.get_world_size() == 2
     from .test_guard_trl import make_online_trainer
 
     def reward(completions, **_):
@@ -125,6 +130,7 @@ def test_grpo_is_judged_by_its_gradient_and_not_by_its_loss(shared_tmp_path):
 
 @pytest.mark.slow
 def test_an_evaluation_reruns_a_batch(rank, shared_tmp_path):
+    assert dist.get_world_size() == 2
     from .test_guard_trainer import Items, make_trainer
 
     def evaluate(faults):
@@ -142,6 +148,8 @@ def test_an_evaluation_reruns_a_batch(rank, shared_tmp_path):
 
 
 def test_a_rerun_inside_together_has_the_same_draws(rank):
+    assert dist.get_world_size() == 2
+
     def train(faults):
         model = ddp(make_model(buffers=False))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -165,6 +173,7 @@ def test_a_rerun_inside_together_has_the_same_draws(rank):
 
 @pytest.mark.slow
 def test_lightning_over_fsdp_skips_a_window_and_accepts_a_rise_within_max_skips():
+    assert dist.get_world_size() == 2
     from .test_guard_lightning import lightning, make_trainer
     from .test_spikes import make_module
 

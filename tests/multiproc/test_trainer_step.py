@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import collsafe
 
@@ -13,6 +14,7 @@ OOM = torch.OutOfMemoryError
 @pytest.mark.inject("oom@backward:rank=1,step=0")
 @pytest.mark.parametrize(("option", "words"), [("skip", "skipped"), ("retry", "retrying")])
 def test_trainer_counts_its_first_step_as_1(option, words, shared_tmp_path, caplog, rank):
+    assert dist.get_world_size() == 2
     from .test_guard_trainer import Items, make_trainer
 
     trainer, told = make_trainer(shared_tmp_path, Items(range(16))), []
@@ -26,6 +28,7 @@ def test_trainer_counts_its_first_step_as_1(option, words, shared_tmp_path, capl
 @pytest.mark.ranks(2, timeout=120)
 @pytest.mark.inject("oom@backward:rank=1,step=0")
 def test_lightning_counts_its_first_step_as_0(caplog, rank):
+    assert dist.get_world_size() == 2
     from .test_guard_lightning import fit, make_trainer
 
     fit(collsafe.guard(make_trainer(), skip=OOM), range(3))
