@@ -43,6 +43,14 @@ def pytest_runtest_setup(item):
         pytest.skip(f"{LEFT_OUT}: {reason}")
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_skips():
+    """Blocks without a target count their skips in a row together, so one test's would add up."""
+    skips = sys.modules.get("collsafe._recovery.skips")
+    if skips is not None:
+        skips._counts.clear()
+
+
 def pytest_terminal_summary(terminalreporter):
     count = sum(
         f"{LEFT_OUT}: " in str(report.longrepr)
