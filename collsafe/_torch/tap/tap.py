@@ -84,6 +84,12 @@ This is how DDP's C++ is made to broadcast a bucket layout of collsafe's choice.
 """
 
 
+Kernel = Callable[..., Any]
+
+detour: Callable[[internals.Operator, Kernel], Kernel] | None = None
+"""Puts a kernel of its own ahead of each of the tap's. It must be set before ``install``."""
+
+
 def install() -> None:
     """Put the tap in place, unless it is already.
 
@@ -95,7 +101,10 @@ def install() -> None:
     patches.on_removal(patches.Patch.TAP, None, library._destroy)
     for operator in internals.c10d_operators():
         if "process_group" in operator.argument_names:  # Other operators do not involve peers.
-            library.impl(operator.name, _make_kernel(operator), "BackendSelect", with_keyset=True)
+            kernel = _make_kernel(operator)
+            if detour is not None:
+                kernel = internals.never_compiled(detour(operator, kernel))
+            library.impl(operator.name, kernel, "BackendSelect", with_keyset=True)
 
     patches.replace(patches.Patch.WAITS, dist.Work, "wait", _wrap_wait)
     futures.follow()
@@ -140,6 +149,8 @@ def _make_kernel(operator: internals.Operator) -> Callable[..., Any]:
         caller = None
         if ddp_may_act_on_it or request.device is not None:
             caller = sys._getframe().f_back
+            while detour and caller and frames.module_of(caller).startswith("collsafe._respawn"):
+                caller = caller.f_back
 
         if request.device is not None and devices.is_queued(device_type, group_channel.backend):
             if devices.is_capturing(request.device):
