@@ -32,6 +32,7 @@ _UPDATES_CHECKED = 3
 _MAX_BLOCKS_FOLLOWED = 1000
 """When to stop following if no update comes, as in an evaluation."""
 _BLOCK_NAME = "the comparison of replicas"
+_UPDATED = "updated"
 _HINT = (
     "the failed step has changed something on some ranks that collsafe does not know of, such as "
     "momentum that is kept by hand. Pass that in restore=, and resume from an earlier checkpoint. "
@@ -76,14 +77,17 @@ def after_pass(team: Team, tracked: TrackedStep) -> None:
     prints_after_update = [] if aftermath is None else aftermath.take_prints_after_update()
 
     def own_news() -> dict[Key, float]:
+        """Whether there was an update, and with that the prints, so that one round is enough."""
         if aftermath is None or progress is None or not aftermath.note_step(progress):
             return {}
-        return {"updated": 1.0}
+        if prints_after_update and not aftermath.has_summed_weights():
+            return {_UPDATED: 1.0} | _entries_of(prints_after_update)
+        return {_UPDATED: 1.0} | own_prints()
 
     def own_prints() -> dict[Key, float]:
-        if aftermath is not None and progress is not None:
+        if aftermath is not None and progress is not None and not prints:
             prints.extend(aftermath.prints(progress))
-        return {f"{key} {value}": 1.0 for key, _, value in prints}
+        return _entries_of(prints)
 
     def own_prints_after_update() -> dict[Key, float]:
         """Where a rank has none, its print from the block's end stands in."""
@@ -92,8 +96,11 @@ def after_pass(team: Team, tracked: TrackedStep) -> None:
 
     suspicion.blocks_left -= 1
     parted_keys = []
-    if add_up(team, _BLOCK_NAME, own_news):
+    news = add_up(team, _BLOCK_NAME, own_news)
+    updated = news.pop(_UPDATED, None)
+    if updated is not None:
         suspicion.updates_left -= 1
+    if updated is not None and (updated.ranks < len(team.ranks) or _keys_with_several_values(news)):
         parted_keys = _keys_with_several_values(add_up(team, _BLOCK_NAME, own_prints))
     if parted_keys:
         # What the update left equal was changed later, by the program and on purpose.
@@ -106,6 +113,10 @@ def after_pass(team: Team, tracked: TrackedStep) -> None:
         verdict = _blame(team, prints, parted_keys[0], suspicion)
         # Raise inside a block, so that the job ends as on any other error that leaves no way on.
         add_up(team, _BLOCK_NAME, _raiser(verdict))
+
+
+def _entries_of(prints: Iterable[Print]) -> dict[Key, float]:
+    return {f"{key} {value}": 1.0 for key, _, value in prints}
 
 
 def _keys_with_several_values(entries: Iterable[Key]) -> list[str]:

@@ -11,7 +11,7 @@ import dis
 import functools
 from types import CodeType, FrameType
 
-from collsafe._runtime.cpython import frames
+from collsafe._runtime.cpython import frames, statements
 
 __protected__ = True
 
@@ -32,13 +32,20 @@ def find_jump(frame: FrameType | None) -> FrameType | None:
     is_beneath_exit = False
     for caller in frames.walk(frame):
         name = caller.f_code.co_name
-        if is_beneath_exit and _jumps_at(caller.f_code, caller.f_lasti, caller.f_lineno):
+        if is_beneath_exit and _is_jumping(caller):
             return caller
         if name in ("__exit__", "__aexit__"):
             is_beneath_exit = True
         elif is_beneath_exit and not _is_run_by_contextlib(caller):
             return None
     return None
+
+
+def _is_jumping(frame: FrameType) -> bool:
+    # Most often the frame is handling an exception, which shows without reading all of its code.
+    if not statements.opcode_at(frame).startswith("CALL"):
+        return False
+    return _jumps_at(frame.f_code, frame.f_lasti, frame.f_lineno)
 
 
 def _is_run_by_contextlib(frame: FrameType) -> bool:
@@ -50,8 +57,6 @@ def _jumps_at(code: CodeType, offset: int, line: int | None) -> bool:
     """Whether the ``__exit__`` call at ``offset`` belongs to a jump. False for any other code."""
     program = _Program(code)
     present = max(index for index, at in enumerate(program.offsets) if at <= offset)
-    if not program.instructions[present].opname.startswith("CALL"):
-        return False  # The frame may be handling an exception.
     # One line may have several context managers, and then any of them may be the one that exits.
     ways = [program.after_swallowing(handler) for handler in program.handlers_on(line)]
     return bool(ways) and not any(program.runs_alike(present + 1, way) for way in ways)

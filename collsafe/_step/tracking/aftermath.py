@@ -79,7 +79,9 @@ class Aftermath:
                 return
 
         self._prints_after_update = []
-        if not self._reads_left or internals.in_backward() or _is_capturing(weights + summed):
+        if not self._reads_left or internals.in_backward():
+            return
+        if any(map(devices.is_captured, weights + summed)):
             return
         self._reads_left -= 1
         shares = [(weight, self._shares[id(weight)]) for weight in summed]
@@ -92,6 +94,10 @@ class Aftermath:
         prints = self._prints_after_update
         self._prints_after_update = []
         return prints
+
+    def has_summed_weights(self) -> bool:
+        """If so, the prints after an update cover only those of that update's optimizer."""
+        return bool(self._shares)
 
     def _weights(self) -> list[torch.Tensor]:
         weights = [weight for root in alive(self._roots) for weight in root.parameters()]
@@ -145,11 +151,6 @@ class Aftermath:
             found.append(Replica(share.ranks, name, weight, weight, key=share.key))
         kept = [replica for replica in found if id(replica.tensor) not in self._left_out_ids]
         return list(replicas.prints(kept))
-
-
-def _is_capturing(weights: list[torch.Tensor]) -> bool:
-    on_devices = {weight.device for weight in weights if not weight.is_cpu}
-    return any(map(devices.is_capturing, on_devices))
 
 
 def _may_wait_for_peers() -> bool:

@@ -119,6 +119,11 @@ def is_capturing(device: torch.device) -> bool:
     return is_stream_capturing is not None and bool(is_stream_capturing())
 
 
+def is_captured(tensor: torch.Tensor) -> bool:
+    """Whether a copy or a read of the tensor would only become part of a device graph."""
+    return not tensor.is_cpu and is_capturing(tensor.device)
+
+
 def default_generators() -> Sequence[torch.Generator]:
     """Return the devices' default random generators, if they may be read now.
 
