@@ -268,12 +268,11 @@ def _watch_passes(framework: type[Framework]) -> None:
     def wrap(original: _Function) -> _Function:
         @never_compiled
         def tell(owner: Any, args: Any, kwargs: Any) -> None:
-            if _checks is not None and _checks.awaited_wrappers:
-                _harmlessly(_Checks.before_pass, framework.wrapper_of(owner, args), args, kwargs)
+            _harmlessly(_Checks.before_pass, framework.wrapper_of(owner, args), args, kwargs)
 
         @functools.wraps(original)
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not is_traced():
+            if not is_traced() and _checks is not None and _checks.awaited_wrappers:
                 tell(self, args, kwargs)
             return original(self, *args, **kwargs)
 

@@ -18,6 +18,9 @@ from torch.optim import Optimizer
 __protected__ = True
 __may_wait_for_device__ = True
 
+LOCAL_SHARD = "_local_tensor"
+"""The attribute in which a DTensor keeps this rank's shard."""
+
 shard_attributes: list[str] = []
 """Attributes in which a framework keeps this rank's shard of a parameter that it has emptied.
 
@@ -76,12 +79,12 @@ def is_leaf(tensor: torch.Tensor) -> bool:
 
 def is_emptied(weight: torch.Tensor) -> bool:
     """Whether a framework keeps this parameter's values in a shard beside it."""
-    return any(hasattr(weight, attribute) for attribute in shard_attributes)
+    return any(map(hasattr, itertools.repeat(weight), shard_attributes))
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's shard of a DTensor, without the autograd of ``to_local``. Else the tensor."""
-    return getattr(tensor, "_local_tensor", tensor)
+    return getattr(tensor, LOCAL_SHARD, tensor)
 
 
 def parts(tensor: Any) -> Iterator[torch.Tensor]:

@@ -160,5 +160,7 @@ def _spans_in(root: nn.Module) -> list[object]:
         found += adapter.spans()
     found += [weight.device_mesh for weight in root.parameters() if hasattr(weight, "device_mesh")]
     spans = list({id(span): span for span in found}.values())
+    if len(spans) > 1 and (widest := groups.widest(spans)) is not None:
+        spans = [widest]  # Each unit of FSDP2 may have a mesh of its own.
     _spans_by_module[root] = _Spans(type(root), spans)
     return spans

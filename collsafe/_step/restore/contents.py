@@ -7,6 +7,7 @@ which are not its own.
 from __future__ import annotations
 
 import collections
+import functools
 import operator
 import sys
 import weakref
@@ -34,6 +35,7 @@ _MAX_ITEMS_SEARCHED = 64
 _MAX_DEPTH = 3
 
 
+@functools.lru_cache(maxsize=256)
 def _can_change(value_class: type) -> bool:
     if value_class in _CONTAINER_CLASSES or value_class is tuple:
         return True
@@ -75,7 +77,9 @@ class _SavedContainer:
         self.owner_id = owner_id
         self._container = container
         self._length = len(container)
-        self._items = self._list_items() if self._length <= _MAX_ITEMS_COPIED else None
+        self._items: list[Any] | None = []
+        if self._length:
+            self._items = self._list_items() if self._length <= _MAX_ITEMS_COPIED else None
 
     def _list_items(self) -> list[Any]:
         """The container's items as a list. For a dict, its keys and then its values."""
@@ -125,21 +129,21 @@ class SavedContents:
 
     def _save(self, module: weakref.ref[nn.Module], key: str, value: Any, depth: int) -> None:
         value_class = type(value)
-        if issubclass(value_class, torch.Tensor):
+        if value_class in _CONTAINER_CLASSES:
+            self._containers.append(_SavedContainer(value, id(module())))
+        elif issubclass(value_class, torch.Tensor):
             if _is_state(value):
                 self.held.append(Held(module, key, value))
             return
-        if _is_array_class(value_class):
+        elif _is_array_class(value_class):
             if _is_worth_a_copy(value):
                 self._containers.append(_SavedArray(value, id(module())))
             return
-        if value_class is not tuple and value_class not in _CONTAINER_CLASSES:
+        elif value_class is not tuple:
             generator = generators.generator_of(value)
             self._generators.append((id(module()), value, generator, generator.get_state()))
             return
 
-        if value_class is not tuple:
-            self._containers.append(_SavedContainer(value, id(module())))
         if depth == 1 or not 0 < len(value) <= _MAX_ITEMS_SEARCHED:
             return
         items = list(value.values() if value_class in _DICT_CLASSES else value)

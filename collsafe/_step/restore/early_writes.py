@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from collsafe._step.inventory.inventory import PLAIN_CLASSES
-from collsafe._step.restore.marks import Marks
+from collsafe._step.restore.marks import Marks, version_of
 from collsafe._step.restore.tensors import SMALL_BYTES, TensorCopy, unobserved
 from collsafe._torch import survey
 from collsafe._torch.device import devices
@@ -43,7 +43,7 @@ class EarlyWrites:
 
     def __contains__(self, tensor: Any) -> bool:
         # An alias starts at version 0, so any other version means a write.
-        return any(counter._version for counter in self._counters.get(id(tensor), ()))
+        return any(map(version_of, self._counters.get(id(tensor), ())))
 
     def has_changed(self, tensor: torch.Tensor) -> bool:
         return tensor in self or self._marks.has_changed(tensor)
@@ -82,12 +82,12 @@ class EarlyWrites:
         """Note that the step has taken an alias of the tensor. None means assigning to ``data``."""
         may_copy = self._spare_bytes and id(tensor) not in self._copies
         if alias is None and not may_copy:
-            return  # The marks show an assignment. FSDP1 makes several for each module and step.
+            return  # The marks show an assignment.
         if survey.is_emptied(tensor) or tensor in self:
             return
         with unobserved():
             is_worth_a_copy = may_copy and _size_of(tensor) <= SMALL_BYTES
-            if is_worth_a_copy and not (self.has_changed(tensor) or _is_captured(tensor)):
+            if is_worth_a_copy and not (self.has_changed(tensor) or devices.is_captured(tensor)):
                 self._copy(tensor)
             if alias is not None:
                 counters = self._counters[id(tensor)]
@@ -128,11 +128,6 @@ class EarlyWrites:
 
 def _size_of(tensor: torch.Tensor) -> int:
     return sum(part.nbytes for part in survey.parts(tensor))
-
-
-def _is_captured(tensor: torch.Tensor) -> bool:
-    """Whether a copy would only become part of a device graph."""
-    return not tensor.is_cpu and devices.is_capturing(tensor.device)
 
 
 def version_counter_of(alias: torch.Tensor) -> torch.Tensor:

@@ -82,8 +82,8 @@ class SavedHooks:
         self._first_id = RemovableHandle.next_id
         self._copies: dict[tuple[int, str], _Table] = {}
         """By the owner's id and the table's name."""
-        self._tables: list[_Table] = []
-        """The tables that were copied, in the order of ``_copies``."""
+        self._tables: dict[tuple[int, str], _Table] = {}
+        """The tables that were copied, under the same keys."""
 
         with torch._C.DisableTorchFunction():
             search = _searches.get(layout)
@@ -97,23 +97,25 @@ class SavedHooks:
                     _positions_with_hooks(attributes, CALL_HOOKS, operator.itemgetter),
                     _positions_with_hooks(weights, _WEIGHT_TABLES),
                 )
-            for position in search.module_positions:
-                self._save(modules[position], _MODULE_TABLES)
-            for position in search.weight_positions:
-                self._save(weights[position], _WEIGHT_TABLES)
-        for optimizer in inventory.optimizers:
-            self._save(optimizer, _OPTIMIZER_TABLES)
+            self._save(list(map(modules.__getitem__, search.module_positions)), _MODULE_TABLES)
+            self._save(list(map(weights.__getitem__, search.weight_positions)), _WEIGHT_TABLES)
+        self._save(list(inventory.optimizers), _OPTIMIZER_TABLES)
 
-    def _save(self, owner: object, names: Sequence[str]) -> None:
-        for name in names:
-            table = getattr(owner, name, None)
-            if table and (id(owner), name) not in self._copies:
-                self._copies[id(owner), name] = dict(table)
-                self._tables.append(table)
+    def _save(self, owners: Sequence[object], names: Sequence[str]) -> None:
+        if not owners:
+            return
+        # ZeRO 3 has hooks on every module, so this stays in C.
+        tables: list[Any] = list(
+            itertools.starmap(getattr, itertools.product(owners, names, [None]))
+        )
+        keys = itertools.product(map(id, owners), names)
+        filled = dict(itertools.compress(zip(keys, tables, strict=True), tables))
+        self._tables.update(filled)
+        self._copies.update(zip(filled, map(dict, filled.values()), strict=True))
 
     def changes(self) -> list[Change]:
         new_ids = range(self._first_id, RemovableHandle.next_id)
-        if not new_ids and all(map(is_same_table, self._tables, self._copies.values())):
+        if not new_ids and all(map(is_same_table, self._tables.values(), self._copies.values())):
             return []
         weights = inventory.parameters_in(alive(self._layout.references)) + inventory.loose()
         modules = alive(map(self._layout.references.__getitem__, self._layout.usual_positions))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Container, Sequence
 
@@ -20,7 +21,8 @@ __protected__ = True
 
 Mark = tuple[int, int]
 
-_version_of = operator.attrgetter("_version")
+version_of = operator.attrgetter("_version")
+_shard_of = operator.attrgetter(survey.LOCAL_SHARD)
 
 
 def mark_of(tensor: torch.Tensor) -> Mark:
@@ -53,25 +55,37 @@ class Marks:
         vars(self).pop("_marks", None)
         vars(self).pop("_next_places", None)
 
-        # This runs on every parameter in every step, so the usual case stays in C.
-        plain = tensors
-        unusual: list[torch.Tensor] = []
-        if not PLAIN_CLASSES.issuperset(map(type, tensors)):
-            plain = [tensor for tensor in tensors if type(tensor) in PLAIN_CLASSES]
-            for tensor in tensors:
-                if type(tensor) not in PLAIN_CLASSES:
-                    unusual += _with_shard(tensor)
+        # This runs on every parameter in every step, so the usual cases stay in C.
+        classes = list(map(type, tensors))
+        if PLAIN_CLASSES.issuperset(classes):
+            self._add_plain(tensors)
+            return
+        are_plain = list(map(PLAIN_CLASSES.__contains__, classes))
+        self._add_plain(list(itertools.compress(tensors, are_plain)))
+        self._add_subclassed(list(itertools.compress(tensors, map(operator.not_, are_plain))))
 
+    def _add_plain(self, tensors: Sequence[torch.Tensor]) -> None:
         try:
-            places = list(map(torch.Tensor.data_ptr, plain))
-            versions = list(map(_version_of, plain))
+            places = list(map(torch.Tensor.data_ptr, tensors))
+            versions = list(map(version_of, tensors))
         except RuntimeError:  # One is sparse, or was made in inference mode.
-            unusual += plain
+            self._add_singly(tensors)
         else:
             self._places += places
             self._versions += versions
 
-        for place, version in map(mark_of, unusual):
+    def _add_subclassed(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Most often all are DTensors. Each is followed by its shard."""
+        try:
+            places, versions = _marks_of_dtensors(tensors)
+        except (AttributeError, RuntimeError):
+            self._add_singly(list(itertools.chain.from_iterable(map(_with_shard, tensors))))
+        else:
+            self._places += places
+            self._versions += versions
+
+    def _add_singly(self, tensors: Sequence[torch.Tensor]) -> None:
+        for place, version in map(mark_of, tensors):
             self._places.append(place)
             self._versions.append(version)
 
@@ -104,6 +118,20 @@ class Marks:
     def _next_places(self) -> dict[int, int]:
         """By each place, the one that was added next. For a DTensor, that is its shard's place."""
         return dict(zip(self._places, [*self._places[1:], 0], strict=False))
+
+
+def _marks_of_dtensors(tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
+    """The places and the versions of the tensors and of their shards, in turn.
+
+    Raises ``AttributeError`` or ``RuntimeError`` unless all are DTensors with plain shards.
+    """
+    shards = list(map(_shard_of, tensors))
+    if not PLAIN_CLASSES.issuperset(map(type, shards)):
+        raise RuntimeError("A shard has no memory of its own.")
+    with torch._C.DisableTorchFunction():
+        places = zip(map(id, tensors), map(torch.Tensor.data_ptr, shards), strict=True)
+        versions = zip(map(version_of, tensors), map(version_of, shards), strict=True)
+        return list(itertools.chain(*places)), list(itertools.chain(*versions))
 
 
 def _with_shard(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

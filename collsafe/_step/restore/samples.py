@@ -8,6 +8,7 @@ it. Samples are gathered on the weight's device, and are read only after a failu
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -82,6 +83,8 @@ class Sampler:
     def __init__(self) -> None:
         self.moved_ids: set[int] = set()
         """The weights that a wrapper gathers and frees, and whose versions so mean nothing."""
+        self.unmarked_ids: set[int] = set()
+        """Those among them for which only samples tell of a write. A DTensor's mark does too."""
         self._flattening: list[weakref.ref[nn.Module]] = []
         """The wrappers that keep their weights in flat shards."""
         self._flattened_ids: set[int] = set()
@@ -92,6 +95,8 @@ class Sampler:
                 self._flattening.append(weakref.ref(adapter.wrapper))
                 self._flattened_ids.update(map(id, weights))
                 self.moved_ids |= self._flattened_ids
+            plain_ids = {id(weight) for weight in weights if not hasattr(weight, "device_mesh")}
+            self.unmarked_ids |= self.moved_ids & plain_ids
 
         self._layout: object = None
         """The keys, addresses and sizes of the tensors for which ``_batches`` was made."""
@@ -126,11 +131,9 @@ class Sampler:
         tensors: dict[Key, torch.Tensor] = {}
         for wrapper in alive(self._flattening):
             tensors.update(_flat_shards_of(wrapper).items())
-        for weight in weights:
-            if id(weight) in self._flattened_ids:
-                continue
-            local = survey.local_shard(weight)
-            if local is weight or type(local) is not torch.Tensor:
+        weights = [weight for weight in weights if id(weight) not in self._flattened_ids]
+        for weight, local in zip(weights, _shards_of(weights), strict=True):
+            if type(local) is not torch.Tensor:
                 local = next(survey.parts(weight), weight)
             if type(local) in inventory.PLAIN_CLASSES:
                 tensors[id(weight)] = local
@@ -150,11 +153,18 @@ class Sampler:
         gathered = []
         for batch in self._batches:
             members = list(map(tensors.__getitem__, batch.keys))
-            # During a capture the samples would only become part of a device graph.
-            if members[0].is_cpu or not devices.is_capturing(members[0].device):
+            if not devices.is_captured(members[0]):
                 views = list(map(torch.as_strided, members, batch.sizes, batch.strides))
                 gathered.append((batch, torch.cat(views)))
         return Samples(gathered)
+
+
+def _shards_of(weights: Sequence[torch.Tensor]) -> Sequence[object]:
+    """For each weight, what its framework keeps as this rank's shard, or else the weight."""
+    shards = weights
+    for attribute in (survey.LOCAL_SHARD, *survey.shard_attributes):
+        shards = list(map(getattr, shards, itertools.repeat(attribute), shards))
+    return shards
 
 
 def _flat_shards_of(wrapper: nn.Module) -> dict[FlatShard, torch.Tensor]:

@@ -38,7 +38,8 @@ class FrameworkSnapshots(Part):
             adapter = _adapter_maker()(wrapper)
             adapter.save()
             self._by_wrapper_id[id(wrapper)] = adapter
-            self.warn_once(wrapper, functools.partial(_limit_of, adapter))
+            if self._warns:
+                self.warn_once(wrapper, functools.partial(_limit_of, adapter))
         return adapter
 
     def adapters(self) -> Collection[Framework]:

@@ -68,7 +68,8 @@ class _Memory(NamedTuple):
 
     reference: StorageWeakRef | weakref.ref[torch.Tensor]
     """A weak reference to the storage or sparse tensor. It keeps the key from being reused."""
-    shares: list[Share]
+    shares: dict[tuple[int, ...], int]
+    """By each set of ranks that got the same result here: the number of the first such result."""
     outputs: dict[int, _Output]
     """The outputs in the storage, by their addresses."""
 
@@ -111,25 +112,28 @@ class Written:
 
     def add(self, tensors: Sequence[torch.Tensor], alike_on: tuple[int, ...]) -> None:
         """Note a collective's outputs. ``alike_on`` are its ranks, if all get the same result."""
-        in_backward = internals.in_backward()
+        # This runs for each collective, so whatever is known already is passed over without a call.
+        in_backward = internals.backward_id() != internals.NO_BACKWARD
         for tensor in tensors:
             key = _key_of(tensor)
             if key == _NO_MEMORY:
                 continue
             memory = self._memories.get(key)
-            if memory is None or memory.is_gone():
-                memory = _Memory(_watch(tensor), [], {})
+            # Only a sparse tensor's key can have come to stand for other memory.
+            if memory is None or (type(memory.reference) is weakref.ref and memory.is_gone()):
+                memory = _Memory(_watch(tensor), {}, {})
                 self._memories[key] = memory
-            self._note_output(memory, tensor, in_backward)
+            if not (tensor.is_sparse or tensor.data_ptr() in memory.outputs):
+                self._note_output(memory, tensor, in_backward)
             if not alike_on:
                 continue
 
             self._result_counts[alike_on] += 1
-            if not memory.shares or all(share.ranks != alike_on for share in memory.shares):
-                memory.shares.append(Share(alike_on, str(self._result_counts[alike_on])))
+            memory.shares.setdefault(alike_on, self._result_counts[alike_on])
             # Look for the weights now, since an update by hand may drop the gradient before
             # collsafe hears of the step again.
-            if not in_backward:
+            leaves = self._leaves_by_memory
+            if not in_backward and (leaves is None or key in leaves):
                 self._find_summed(key)
 
         if len(self._memories) > self._pruning_at:
@@ -142,8 +146,6 @@ class Written:
         added other ranks' values to it, and a device may not let itself be read. So it is copied
         now, if that is cheap.
         """
-        if tensor.is_sparse or tensor.data_ptr() in memory.outputs:
-            return
         if tensor.nbytes <= SMALL_BYTES:
             is_copied = not (in_backward and tensor.is_cpu)
         elif in_backward:
@@ -202,8 +204,8 @@ class Written:
             memory = self._memory_of(leaf.grad)
             if memory is None or _key_of(leaf.grad) != key:
                 continue
-            first = memory.shares[0]
-            share = Share(first.ranks, f"{first.key} {index}")
+            ranks, number = next(iter(memory.shares.items()))
+            share = Share(ranks, f"{number} {index}")
             self._summed.setdefault(id(leaf), Summed(leaf, share, mark_of(leaf)))
 
     def ids_summed_so_far(self) -> set[int]:
@@ -229,7 +231,7 @@ class Written:
         for _, gradient in with_gradients(weights):
             memory = self._memory_of(gradient)
             if memory is not None:
-                sharers.update(share.ranks for share in memory.shares)
+                sharers.update(memory.shares)
         return sharers
 
 

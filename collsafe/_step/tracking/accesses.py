@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -31,6 +31,10 @@ _DATA: Any = torch._C.TensorBase.data
 class Listener(Protocol):
     """A step that may still be put back."""
 
+    @property
+    def unfollowed_ids(self) -> Container[int]:
+        """Tensors whose aliases do not matter. FSDP1 and ZeRO take several for each in a step."""
+
     def note_waking(self, modules: Sequence[nn.Module]) -> None: ...
 
     def note_alias(self, tensor: torch.Tensor, alias: torch.Tensor | None) -> None:
@@ -49,9 +53,9 @@ this_thread = _ThisThread()
 
 
 def install() -> None:
-    activity.install()
     if not patches.is_new(Patch.ALIASES):
         return
+    activity.install()
     activity.on_waking = _note_waking
     patches.replace(Patch.ALIASES, torch.Tensor, "data", lambda _: _DataWatch())
     patches.replace(Patch.ALIASES, nn.RNNBase, "flatten_parameters", _watch_flattening)
@@ -75,14 +79,16 @@ class _DataWatch:
         alias = _DATA.__get__(tensor)
         if not is_dynamo_compiling():
             for listener in this_thread.listeners:
-                listener.note_alias(tensor, alias)
+                if id(tensor) not in listener.unfollowed_ids:
+                    listener.note_alias(tensor, alias)
         return alias
 
     @never_compiled
     def __set__(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         if not is_dynamo_compiling():
             for listener in this_thread.listeners:
-                listener.note_alias(tensor, None)
+                if id(tensor) not in listener.unfollowed_ids:
+                    listener.note_alias(tensor, None)
         _DATA.__set__(tensor, value)
 
     def __eq__(self, other: object) -> bool:

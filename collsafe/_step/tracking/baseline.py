@@ -52,6 +52,7 @@ class Baseline:
             self._at_entry.attributes,
             SavedSchedules(),
         )
+        self.unfollowed_ids = self.changes.unmarked_ids
         self._followed_ids: set[int] | None = None
         """The ids of the tensors whose aliases matter. It is filled at the step's first alias."""
         self.is_syncing_buffers = False

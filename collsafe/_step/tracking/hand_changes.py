@@ -62,7 +62,8 @@ class HandChanges:
         self._last_perturbed_at: dict[int, int] = {}
         self._is_watched: dict[int, bool] = {}
         """False for a weight of another model, and for one that a framework moves about."""
-        self._moved_ids: set[int] = set()
+        self.unfollowed_ids: set[int] = set()
+        """The weights that a framework moves about."""
         self._rounds: dict[int, Round] = {}
         """The writes from each weight's own last update up to the latest point."""
 
@@ -83,8 +84,7 @@ class HandChanges:
     # What ``accesses`` tells a listener
 
     def note_alias(self, tensor: torch.Tensor, alias: torch.Tensor | None) -> None:
-        is_weight = isinstance(tensor, nn.Parameter) and id(tensor) not in self._moved_ids
-        if is_weight and not self.is_updating:
+        if isinstance(tensor, nn.Parameter) and not self.is_updating:
             self._writes.note_alias(tensor, alias)
 
     def moving(self, weights: Iterable[torch.Tensor]) -> Callable[[], None]:
@@ -191,7 +191,7 @@ class HandChanges:
         for root in self._roots():
             watched_ids = set(map(id, _watched_weights(root)))
             self._is_watched.update(dict.fromkeys(watched_ids, True))
-            self._moved_ids |= set(map(id, root.parameters())) - watched_ids
+            self.unfollowed_ids |= set(map(id, root.parameters())) - watched_ids
 
     def has_changed(self, weight: torch.Tensor) -> bool:
         """Whether the weight has been written to since the latest point."""

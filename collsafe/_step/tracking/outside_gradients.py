@@ -33,7 +33,8 @@ class OutsideGradients:
 
     def pass_on(self) -> None:
         """Tell the window's next step which gradients this one has left."""
-        self._watch.pass_on(weights_in(self._reach.loop.outside_target))
+        outside_target = self._reach.loop.outside_target
+        self._watch.pass_on(weights_in(outside_target) if outside_target else inventory.loose())
 
     def facts(self, written: Written, left_alone: set[int]) -> Iterator[Fact]:
         half_summed = set()

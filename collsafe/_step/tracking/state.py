@@ -6,6 +6,7 @@ This module imports torch only inside functions.
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -174,8 +175,9 @@ class StepState(TargetState):
         return () if self.surroundings is None else self.surroundings.sharing.outputs_at(addresses)
 
     def wrote(self, tensors: Sequence[torch.Tensor], alike_on: tuple[int, ...]) -> None:
-        if self.surroundings is not None:
-            self.surroundings.wrote(tensors, alike_on)
+        surroundings = self.surroundings
+        if surroundings is not None and not surroundings.baseline.is_syncing_buffers:
+            surroundings.sharing.note_collective(tensors, alike_on)
         if self.keeper is not None:
             self.keeper.wrote(tensors)
 
@@ -190,7 +192,7 @@ class StepState(TargetState):
             self.surroundings.begin_update()
 
     def is_updated_by(self, updater: object) -> bool:
-        return any(part.is_updated_by(updater) for part in self.parts)
+        return any(map(operator.methodcaller("is_updated_by", updater), self.parts))
 
     def vote(self, site: str, team: Team) -> None:
         """Return once all of ``team`` has come this far. The vote is an empty, nested block."""

@@ -5,10 +5,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
-
-import torch
 
 from collsafe._frameworks import registry
 from collsafe._frameworks.interface import Framework
@@ -33,6 +32,8 @@ __protected__ = True
 
 _MAX_GRAPHS_SEARCHED = 64
 """How many of a loop's autograd graphs are searched for loose weights."""
+
+_is_stateless = operator.methodcaller("is_stateless")
 
 
 class Surroundings(Part):
@@ -90,10 +91,6 @@ class Surroundings(Part):
         if not adapter.syncs_buffers:
             return None
         return self.baseline.before_sync(adapter)
-
-    def wrote(self, tensors: Sequence[torch.Tensor], alike_on: tuple[int, ...]) -> None:
-        if not self.baseline.is_syncing_buffers:
-            self.sharing.note_collective(tensors, alike_on)
 
     def earlier_batches(self) -> int:
         """How many batches are lost with this one if the gradients are dropped."""
@@ -164,7 +161,7 @@ class Surroundings(Part):
             self.baseline.keep_for_later_blocks()
 
         if has_passed and self._has_run_backward:
-            is_hidden = not all(adapter.is_stateless() for adapter in self._snapshots.adapters())
+            is_hidden = not all(map(_is_stateless, self._snapshots.adapters()))
             self._accumulation.note_batch(self._reach.trained_weights, is_hidden)
         elif self._has_dropped_gradients:
             self._accumulation.note_loss()

@@ -156,8 +156,11 @@ class StepTracker:
         self, wrapper: Any, entry: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> list[hooks.AfterEntry]:
         open_steps = self.thread.open_steps
+        adapters = []
         for step in open_steps:
-            step.snapshots.of(wrapper).running(entry, args, kwargs)
+            adapter = step.snapshots.of(wrapper)
+            adapter.running(entry, args, kwargs)
+            adapters.append(adapter)
         if not isinstance(wrapper, torch.nn.Module):
             return []
         for observer in self.loop_observers:
@@ -174,9 +177,9 @@ class StepTracker:
             self.history.has_wrapper_run = True
 
         callbacks = []
-        for step in open_steps:
+        for step, adapter in zip(open_steps, adapters, strict=False):
             if step.surroundings is not None:
-                callback = step.surroundings.before_entry(step.snapshots.of(wrapper))
+                callback = step.surroundings.before_entry(adapter)
                 if callback is not None:
                     callbacks.append(callback)
         return callbacks

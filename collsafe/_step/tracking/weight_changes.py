@@ -47,15 +47,16 @@ class WeightChanges:
                 self._states[id(reference())] = state
                 state_tensors += state.tensors()
 
-        self.marks = Marks([])
-        self.early_writes = EarlyWrites(self.marks, loop.written_early, may_copy)
-        self.add(weights)
-        self.add(state_tensors)
         tensors = [*weights, *state_tensors]
+        self.marks = Marks(tensors)
+        self.early_writes = EarlyWrites(self.marks, loop.written_early, may_copy)
+        self.early_writes.copy_known(tensors)
         if loop.exposure is None:
             loop.exposure = Exposure(tensors)
         self._exposure = loop.exposure
         self._samples = self._exposure.take(tensors)
+        self.unmarked_ids = self._exposure.sampler.unmarked_ids
+        """The weights that a framework moves about. Their samples alone are looked at."""
         self._undo_steps: list[Callable[[], None]] = []
         """The functions that ``discard`` calls. ``facts`` fills this list."""
         self.kept_ids: set[int] = set()

@@ -11,15 +11,13 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from collsafe._step.restore.early_writes import version_counter_of
-from collsafe._step.restore.marks import Marks, mark_of
+from collsafe._step.restore.marks import Marks, mark_of, version_of
 from collsafe._step.restore.tensors import unobserved
 from collsafe._torch import survey
 
 __protected__ = True
 
 _MAX_ALIASES_PER_WEIGHT = 32
-
-_version_of = operator.attrgetter("_version")
 
 
 class WriteCounts:
@@ -69,7 +67,7 @@ class WriteCounts:
     def of(self, weight: torch.Tensor) -> int:
         key = id(weight)
         count = self._by_older_aliases.get(key, 0)
-        count += sum(map(_version_of, self._counters.get(key, ())))  # An alias starts at version 0.
+        count += sum(map(version_of, self._counters.get(key, ())))  # An alias starts at version 0.
         if key in self._former_places:
             places = [*self._former_places[key], mark_of(weight)[0]]
             count += sum(itertools.starmap(operator.ne, itertools.pairwise(places)))
@@ -87,6 +85,6 @@ class WriteCounts:
 def _versions_of(weights: Sequence[torch.Tensor]) -> list[int]:
     try:
         with torch._C.DisableTorchFunction():
-            return list(map(_version_of, weights))
+            return list(map(version_of, weights))
     except RuntimeError:  # One of the weights was made in inference mode, and has no version.
         return [version for _, version in map(mark_of, weights)]
