@@ -46,6 +46,22 @@ def unobserved() -> Iterator[None]:
             core._set_tracing_state(trace)
 
 
+def unobserved_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that is made as under ``unobserved``. That context costs more than a small copy."""
+    core: Any = torch._C
+    may_be_observed = (
+        type(tensor) is not torch.Tensor
+        or core._is_torch_function_mode_enabled()
+        or core._len_torch_dispatch_stack()
+        or core._are_functorch_transforms_active()
+        or core._is_tracing()
+    )
+    if may_be_observed or tensor.requires_grad:
+        with unobserved():
+            return tensor.detach().clone()
+    return tensor.clone()
+
+
 class TensorCopy:
     """The values of a tensor, which may be sharded or quantised, and the memory they lay in."""
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from collsafe._step.restore.early_writes import MAX_COPIED_BYTES
 from collsafe._step.restore.gradients import with_gradients
 from collsafe._step.restore.marks import Mark, mark_of
-from collsafe._step.restore.tensors import SMALL_BYTES, unobserved
+from collsafe._step.restore.tensors import SMALL_BYTES, unobserved_copy
 from collsafe._torch import internals, survey
 
 __protected__ = True
@@ -44,7 +45,8 @@ class Summed(NamedTuple):
     """The weight's mark at that time."""
 
 
-class _Output(NamedTuple):
+@dataclass(slots=True)
+class _Output:
     """Where in a storage the result of a collective lands."""
 
     shape: torch.Size
@@ -63,7 +65,8 @@ class _Output(NamedTuple):
         return tensor.set_(storage, self.offset, self.shape, self.strides)
 
 
-class _Memory(NamedTuple):
+@dataclass(slots=True)
+class _Memory:
     """A storage that has been written to."""
 
     reference: StorageWeakRef | weakref.ref[torch.Tensor]
@@ -157,10 +160,7 @@ class Written:
             if is_copied:
                 self._spare_bytes -= tensor.nbytes
 
-        before = None
-        if is_copied:
-            with unobserved():
-                before = tensor.detach().clone()
+        before = unobserved_copy(tensor) if is_copied else None
         offset = int(tensor.storage_offset())
         output = _Output(tensor.shape, tensor.stride(), offset, tensor.dtype, before)
         memory.outputs[tensor.data_ptr()] = output
