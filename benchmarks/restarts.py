@@ -13,7 +13,7 @@ WAYS = {
     "nvrx-tuned": "the same, its timers at 50 ms",
     "torchrun": "torchrun restart",
 }
-ROUNDS = 9
+ROUNDS = int(os.environ.get("ROUNDS", "9"))
 
 
 def measure(way: str, ranks: int) -> float:
@@ -37,8 +37,11 @@ def measure(way: str, ranks: int) -> float:
 
 
 def main() -> None:
-    for ranks in (2, 4):
-        rounds = [{way: measure(way, ranks) for way in ("collsafe", *WAYS)} for _ in range(ROUNDS)]
+    rivals = os.environ.get("RIVALS", ",".join(WAYS)).split(",")
+    for ranks in map(int, os.environ.get("SIZES", "2,4").split(",")):
+        rounds = [
+            {way: measure(way, ranks) for way in ("collsafe", *rivals)} for _ in range(ROUNDS)
+        ]
         found = {way: [each[way] for each in rounds] for way in rounds[0]}
         compare(
             f"{ranks} ranks",

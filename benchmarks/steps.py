@@ -23,10 +23,13 @@ is one sample.
 """
 
 
-def train(stack: str, guarded: bool, turn: turns.Turn, steps: int = 0) -> None:
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.Tanh()) for _ in range(8)))
+def train(
+    stack: str, guarded: bool, turn: turns.Turn, steps: int = 0, width: int = 512, rows: int = 768
+) -> None:
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(8)))
     if stack == "DDP":
-        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=2)
+        # A bucket holds two layers.
+        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=2 * (width / 512) ** 2)
     elif stack == "FSDP2":
         for module in (*model, model):
             fsdp.fully_shard(module)
@@ -35,7 +38,7 @@ def train(stack: str, guarded: bool, turn: turns.Turn, steps: int = 0) -> None:
         model = fsdp.FullyShardedDataParallel(
             model, auto_wrap_policy=policy, device_id=torch.device("cpu")
         )
-    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(768, 512)
+    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(rows, width)
     if stack == "ZeRO 3":
         import deepspeed
 
@@ -43,7 +46,7 @@ def train(stack: str, guarded: bool, turn: turns.Turn, steps: int = 0) -> None:
             "ignore", FutureWarning
         )  # Of the names of its collectives, in every step.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        config = {"train_micro_batch_size_per_gpu": 768, "zero_optimization": {"stage": 3}}
+        config = {"train_micro_batch_size_per_gpu": rows, "zero_optimization": {"stage": 3}}
         model = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
     block = functools.partial(collsafe.agreed, model) if guarded else contextlib.nullcontext
     for _ in range(steps or STEPS[stack]):
@@ -85,7 +88,8 @@ def train_distilgpt2(guarded: bool, turn: turns.Turn) -> None:
 def main() -> None:
     for stack in os.environ.get("STACKS", ",".join(STEPS)).split(","):
         job = train_distilgpt2 if stack == "Trainer" else functools.partial(train, stack)
-        pairs = [turns.measure(job, STEPS[stack]) for _ in range(PAIRS[stack])]
+        pair_count = int(os.environ.get("PAIRS", PAIRS[stack]))
+        pairs = [turns.measure(job, STEPS[stack]) for _ in range(pair_count)]
         plain, guarded = (
             statistics.median(each for pair in pairs for each in pair[side]) for side in (0, 1)
         )
