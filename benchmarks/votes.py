@@ -1,18 +1,24 @@
-"""microseconds for a healthy empty block on Gloo, against a flag all-reduce in a job that has no
-tap.
+"""microseconds for one healthy empty block on Gloo, against a flag all-reduce that the same job
+timed before collsafe started.
 """
 
-import functools
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import collsafe
 
-from . import turns
-from .figures import compare
+from .figures import compare, free_port
 
-ROUNDS, REPEATS = 64, 100
+JOBS = 7
+WARM_UP_CALLS = 100
+TIMED_CALLS = 600
+WAIT = 120
 
 
 def flag() -> None:
@@ -21,20 +27,62 @@ def flag() -> None:
     failed.item()
 
 
-def repeat(kind: str, guarded: bool, turn: turns.Turn) -> None:
-    def block() -> None:
-        with getattr(collsafe, kind)():
-            pass
+def agreed() -> None:
+    with collsafe.agreed():
+        pass
 
-    for _ in range(ROUNDS):
-        with turn:
-            for _ in range(REPEATS):
-                block() if guarded else flag()
+
+def agree_raise() -> None:
+    with collsafe.agree_raise():
+        pass
+
+
+ACTIONS = (flag, agreed, agree_raise)
+"""The flag comes first, so that it is timed in a process that collsafe has not touched."""
+
+
+def time_calls(action: Callable[[], None]) -> list[float]:
+    """The microseconds of each single call."""
+    times = []
+    for _ in range(WARM_UP_CALLS + TIMED_CALLS):
+        began = time.perf_counter()
+        action()
+        times.append(1e6 * (time.perf_counter() - began))
+    return times[WARM_UP_CALLS:]
+
+
+def run_rank(rank: int, ranks: int, port: int, results: Any) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=ranks)
+    results.put({action.__name__: time_calls(action) for action in ACTIONS})
+    dist.destroy_process_group()
+
+
+def run_job(ranks: int) -> dict[str, float]:
+    """For each action, the median of the calls of all ranks."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    results = context.Queue()
+    port = free_port()
+    processes = [
+        context.Process(target=run_rank, args=(rank, ranks, port, results), daemon=True)
+        for rank in range(ranks)
+    ]
+    for process in processes:
+        process.start()
+    by_rank = [results.get(timeout=WAIT) for _ in processes]
+    for process in processes:
+        process.join(WAIT)
+    return {
+        name: statistics.median(call for times in by_rank for call in times[name])
+        for name in by_rank[0]
+    }
 
 
 def main() -> None:
     for ranks in (2, 8):
-        for kind in ("agreed", "agree_raise"):
-            found = turns.measure(functools.partial(repeat, kind), ROUNDS, ranks)
-            flags, blocks = ([1000 * each / REPEATS for each in series] for series in found)
-            compare(f"{kind} on {ranks} ranks", blocks, {"flag all_reduce": flags})
+        jobs = [run_job(ranks) for _ in range(JOBS)]
+        flags = [job["flag"] for job in jobs]
+        for name in ("agreed", "agree_raise"):
+            blocks = [job[name] for job in jobs]
+            compare(f"{name} on {ranks} ranks", blocks, {"flag all_reduce": flags})

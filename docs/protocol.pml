@@ -2,7 +2,8 @@
  *
  * Any rank may fail before or after its collective, leave it unawaited, or be interrupted after it has voted. In the
  * first block a reset may hide whether a ballot was counted, and a second alarm may come. Rank 1 votes through rank 0,
- * its host's relay. Ranks and the store never die.
+ * its host's relay. Ranks and the store never die. With IN_BOX the ranks share a ballot box instead: each casts its own
+ * ballot, none is lost, and anyone can read off that the vote has passed. The first block's ledgers may then differ.
  *
  * Each move(before, event, after) is a row of PHASES in collsafe/_protocol/machine.py. A test compares the two.
  * spin checks the assertions, and that every process ends. Each WITHOUT_ flag takes a safeguard away, and must fail.
@@ -60,11 +61,19 @@ inline leave(how) {
 }
 
 inline cast(count) {
+#ifdef IN_BOX
+    votes[m]++;
+    if
+    :: gate[m] = votes[m] == N && !objected[m]
+    :: m == 0 && votes[m] == N && !objected[m] -> objected[m] = true; audit[me] = true  /* The ledgers differ. */
+    fi;
+#else
     if
     :: votes[m] = votes[m] + count; opens = votes[m] == N && !objected[m]
     :: m == 0 -> votes[m] = votes[m] + count; audit[me] = true  /* The reply is lost. */
     :: m == 0 -> audit[me] = true                               /* The ballot is. */
     fi;
+#endif
     voted[me] = true
 }
 
@@ -103,6 +112,10 @@ proctype thread(byte me) {
         :: else
         fi;
         if
+#ifdef IN_BOX
+        :: atomic { cast(1) }
+        :: alarm[me] = true; atomic { alarmed -> goto stop }  /* Ctrl-C, just before its ballot. */
+#else
         :: atomic { me == 1 -> handed_in[m] = true; voted[me] = true }
         :: atomic { me == 2 -> cast(1) }
         :: me == 0 ->
@@ -111,6 +124,7 @@ proctype thread(byte me) {
             :: alarmed
             :: alarm[me] = true  /* Ctrl-C, while it holds its follower's ballot. */
             fi
+#endif
         fi;
         if
         :: atomic { opens -> gate[m] = true; opens = false }

@@ -43,7 +43,9 @@ def test_the_diagram_has_the_rows_of_the_table():
     ("flags", "told"),
     [
         pytest.param([], "errors: 0", marks=pytest.mark.slow),
+        pytest.param(["-DIN_BOX"], "errors: 0", marks=pytest.mark.slow),
         (["-DWITHOUT_OBJECTION"], "errors: 1"),
+        pytest.param(["-DIN_BOX", "-DWITHOUT_OBJECTION"], "errors: 1", marks=pytest.mark.slow),
         (["-DWITHOUT_READY"], "violated  !(filler"),
     ],
 )
@@ -58,7 +60,7 @@ def test_the_model(flags, told, tmp_path):
             command, cwd=tmp_path, check=True, capture_output=True, text=True, timeout=250
         ).stdout
     assert told in output
-    if not flags:  # Each flag plants a fault, and the search ends where it finds that.
+    if told == "errors: 0":  # With a planted fault, the search ends where it finds that.
         assert "Search not completed" not in output
         assert "depth too small" not in output
         assert not re.search(r'state \d+, "phase\[me\] = ', output), "a transition is never taken"

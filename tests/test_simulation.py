@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collsafe._protocol.machine import StateMachine
+from collsafe._store.ballot_box import BallotBox
 from collsafe._store.client import Store
 from collsafe._store.filer import Filer
 from collsafe._store.gatekeeper import Gatekeeper
@@ -63,10 +64,10 @@ def programs(draw):
 
 
 @sample
-@given(programs(), seeds, st.sampled_from([0, 0, 0.01, 0.1]))
-def test_every_failure_is_agreed_on_and_resets_harm_no_block(case, seed, reset_chance):
+@given(programs(), seeds, st.sampled_from([0, 0, 0.01, 0.1]), st.booleans())
+def test_every_failure_is_agreed_on_and_resets_harm_no_block(case, seed, reset_chance, one_host):
     size, program = case
-    outcomes = World(size, program, seed, reset_chance=reset_chance).run()
+    outcomes = World(size, program, seed, reset_chance=reset_chance, is_on_one_host=one_host).run()
     for block in program:
         outcome = outcomes[block.name]
         # A failure in an inner block is that block's own, and does not reach this one.
@@ -79,10 +80,10 @@ def test_every_failure_is_agreed_on_and_resets_harm_no_block(case, seed, reset_c
 
 
 @sample
-@given(programs(), seeds)
-def test_a_signal_that_races_the_last_vote_splits_nothing(case, seed):
+@given(programs(), seeds, st.booleans())
+def test_a_signal_that_races_the_last_vote_splits_nothing(case, seed, one_host):
     size, program = case
-    World(size, program, seed, signal_chance=0.05).run()
+    World(size, program, seed, signal_chance=0.05, is_on_one_host=one_host).run()
 
 
 def test_nor_does_one_that_comes_while_the_sums_are_fetched():
@@ -106,10 +107,12 @@ def late_by(seconds):
     ]
 
 
-def test_a_timeout_that_races_the_last_vote_splits_nothing():
+@pytest.mark.parametrize("one_host", [False, True])
+def test_a_timeout_that_races_the_last_vote_splits_nothing(one_host):
     outcomes = set()
     for seed in range(60):
-        world = World(3, late_by(0.9 + seed / 100), seed, timeout=1, drift=0.02)
+        program = late_by(0.9 + seed / 100)
+        world = World(3, program, seed, timeout=1, drift=0.02, is_on_one_host=one_host)
         outcomes.add(world.run()["slow"])
     assert outcomes == {Fate.PASSED, Fate.ENDED}
 
@@ -145,6 +148,7 @@ class PlantedFault:
     signal_chance: float = 0.0
     reset_keys: str = ""
     """If it is given, requests for the keys that contain it often meet a reset."""
+    is_on_one_host: bool = False
 
     def faulty_code(self):
         """Compile the function with the wrong text in place of the right one."""
@@ -164,6 +168,7 @@ class PlantedFault:
             signal_chance=self.signal_chance,
             reset_chance=0.25 if self.reset_keys else 0.0,
             reset_keys=self.reset_keys,
+            is_on_one_host=self.is_on_one_host,
         )
         outcomes = world.run()
         if not self.signal_chance:
@@ -172,11 +177,26 @@ class PlantedFault:
 
 PLANTED_FAULTS = {
     "no objection": PlantedFault(
-        Gatekeeper.shut,
+        Gatekeeper._object_on_store,
         right="is Standing.OPEN:",
         wrong="is None:",
         program=EMPTY_BLOCKS,
         signal_chance=0.1,
+    ),
+    "an objection in the box is never too late": PlantedFault(
+        BallotBox.object,
+        right="is not Standing.PASSED:",
+        wrong="is not None:",
+        program=EMPTY_BLOCKS,
+        signal_chance=0.3,
+        is_on_one_host=True,
+    ),
+    "a list is emptied while it is read": PlantedFault(
+        BallotBox.empty_after,
+        right="exit_number - 1",
+        wrong="exit_number",
+        program=EMPTY_BLOCKS,
+        is_on_one_host=True,
     ),
     "a lost gate stays shut": PlantedFault(
         Gatekeeper.open_if_passed,

@@ -12,6 +12,8 @@ and only while votes are missing.
 
 A block passes only if the last vote arrives before any objection, and the shares cancel. So anyone
 can read the outcome off the counter, and it is safe to object twice.
+
+A team on one host keeps a list in place of the counter, and adds its ballots up when it reads them.
 """
 
 from __future__ import annotations

@@ -7,7 +7,8 @@ are what is stuck. Nothing here imports torch: the back end supplies a connectio
 A *team* is the ranks that a block spans. On each rank, two threads work for a team:
 
 * The *thread of the blocks* is the user's. At a block's exit it casts a *ballot*, and waits for the
-  *gate*, a key that is set once all ranks have voted alike. A healthy exit needs nothing more.
+  *gate*, a key that is set once all ranks have voted alike. A healthy exit needs nothing more. A
+  team on one host votes in a *ballot box* instead, which is in memory that its ranks share.
 * The *monitor* does all the rest, since the other thread may be blocked in a collective. It follows
   the *log*, the events that all ranks read in one order. After a failure it takes part in *rounds*:
   each rank files a report, and the last to file posts the conclusion. During a long wait it makes a
@@ -25,6 +26,7 @@ The files, from the bottom up:
 * The monitor: ``monitor`` is the loop. It uses ``lookout``, ``gatekeeper``, ``filer``,
   ``roll_caller`` and ``farewell``.
 * The thread of the blocks: ``team`` is the entry point. It uses ``waiter``, ``vote`` (with
-  ``host_relay``), ``recovery`` and ``strict``. ``whole_program`` adds what ``collsafe run`` needs.
+  ``host_relay``) or ``box_vote`` (with ``ballot_box``), ``recovery`` and ``strict``.
+  ``whole_program`` adds what ``collsafe run`` needs.
 * Before there is a process group: ``start_watch``, with its keys in ``start_board``.
 """

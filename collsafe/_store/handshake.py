@@ -59,30 +59,40 @@ class Handshake:
         self._first_answer = first_answer
         self._is_leader = first_answer.rank == ranks[0]
         self._last_seen: Keys | None = None
+        self._opened: Keys | None = None
         self.signed: Keys | None = None
         """The latest prefix's keys. None if there is no prefix yet, or it is known to be stale."""
 
     def run(
-        self, before_signing: Callable[[Keys], None], while_waiting: Callable[[], None]
+        self,
+        before_signing: Callable[[Keys], None],
+        before_opening: Callable[[], bytes],
+        while_waiting: Callable[[], None],
     ) -> Keys:
         """Wait until all ranks have signed up under one prefix, and return its keys.
 
-        ``before_signing`` is called for each prefix that this rank reads. ``while_waiting`` is
-        called at every turn, and bounds the wait by raising.
+        ``before_signing`` is called for each prefix that this rank reads, and by the leader before
+        any other rank can read it. The leader calls ``before_opening`` once all have signed up, and
+        the result becomes the value of ``keys.opened``. ``while_waiting`` is called at every turn,
+        and bounds the wait by raising.
         """
         store = self._store
         lead_key = _lead_key(self._team_name)
         if self._is_leader:
-            store.set(lead_key, os.urandom(8))
+            random_bytes = os.urandom(8)
+            keys = self._keys_with(random_bytes)
+            before_signing(keys)
+            store.set(lead_key, random_bytes)
+            self._sign_up(keys)
         pause = timing.SOON
         while True:
             if store.wait(lead_key, timing.TICK):
-                random_part = store.get([lead_key])[0][:8].hex()
-                keys = Keys(f"collsafe/{self._team_name}/{random_part}")
+                keys = self._keys_with(store.get([lead_key])[0])
                 if keys != self._last_seen:
-                    self._last_seen = keys
                     before_signing(keys)
-                    self.signed = keys if self._sign(keys) else None
+                    self._sign_up(keys)
+                if self._is_leader:
+                    self._open_if_complete(keys, before_opening)
                 if self._await_opening(keys, pause):
                     return keys
             while_waiting()
@@ -95,6 +105,13 @@ class Handshake:
             return [leader]
         roster = self._roster(self.signed)
         return [rank for rank in self._ranks if rank not in roster] or [leader]
+
+    def _keys_with(self, random_bytes: bytes) -> Keys:
+        return Keys(f"collsafe/{self._team_name}/{random_bytes[:8].hex()}")
+
+    def _sign_up(self, keys: Keys) -> None:
+        self._last_seen = keys
+        self.signed = keys if self._sign(keys) else None
 
     def _sign(self, keys: Keys) -> bool:
         """Sign up under a prefix. Return False if an earlier life has taken this rank's place."""
@@ -111,10 +128,13 @@ class Handshake:
         self._store.append(keys.roster, f"[{rank}]".encode())
         return True
 
+    def _open_if_complete(self, keys: Keys, before_opening: Callable[[], bytes]) -> None:
+        if keys != self._opened and len(self._roster(keys)) == len(self._ranks):
+            self._opened = keys
+            self._store.set(keys.opened, before_opening())
+
     def _await_opening(self, keys: Keys, seconds: float) -> bool:
-        """Return whether the prefix is open, after at most ``seconds``. The leader opens it."""
-        if self._is_leader and len(self._roster(keys)) == len(self._ranks):
-            self._store.set(keys.opened, b"1")
+        """Return whether the prefix is open, after at most ``seconds``."""
         # A stale prefix may be open from an earlier life. So under a stale prefix, wait for a key
         # that is never set, which only pauses.
         awaited = keys.never if self.signed is None else keys.opened

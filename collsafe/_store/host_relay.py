@@ -7,12 +7,17 @@ ballot to the relay, which votes for all of them, and tells them when the gate h
 Ballots are numbers that the store would add anyway, so a vote that goes through the relay differs
 only in that it comes a little later. A rank that neither leads nor follows votes on the store
 itself.
+
+If the relay's followers are the whole team, it only hands them a ballot box (``ballot_box.py``),
+and is then closed.
 """
 
 from __future__ import annotations
 
+import array
 import contextlib
 import operator
+import os
 import select
 import socket
 import struct
@@ -21,6 +26,8 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from collsafe._runtime.processes import is_same_user
+from collsafe._store import ballot_box
+from collsafe._store.ballot_box import BallotBox
 from collsafe._store.sockets import pass_on_if_foreign
 
 __protected__ = True
@@ -28,6 +35,8 @@ __protected__ = True
 MAX_ENCLOSURE_BYTES = 4096
 _HEADER = struct.Struct("qqq")
 """A message's exit number, ballot and place. The enclosure follows them."""
+_BOX_MESSAGE = _HEADER.pack(-1, 0, 0)
+"""Goes with the descriptors of a ballot box. To a rank that takes no box, it is of no exit."""
 _MAX_WAITING_FOLLOWERS = 4096
 _get_exit_number = operator.attrgetter("exit_number")
 
@@ -105,6 +114,40 @@ class HostRelay:
                     peer.close()
         self._listener = None
         self.leads = bool(self._peers)
+
+    def hand_out_box(self, size: int) -> BallotBox | None:
+        """Make a box and send it to all followers, if they are the rest of the ``size`` ranks.
+
+        Returns None unless all of them have been sent it.
+        """
+        if not self.leads or len(self._peers) != size - 1:
+            return None
+        descriptors = ballot_box.make_descriptors(size)
+        if not descriptors:
+            return None
+        box = BallotBox(size, descriptors)
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
+        try:
+            for peer in self._peers.values():
+                peer.sendmsg([_BOX_MESSAGE], rights, socket.MSG_NOSIGNAL)
+        except OSError:
+            box.close()
+            return None
+        return box
+
+    def take_box(self, size: int) -> BallotBox | None:
+        """Take the box that the relay has sent. None if this process can open no more files."""
+        (relay,) = self._peers.values()
+        descriptors = array.array("i")
+        room = socket.CMSG_SPACE(ballot_box.DESCRIPTORS * descriptors.itemsize)
+        _, parts, _, _ = relay.recvmsg(len(_BOX_MESSAGE), room, socket.MSG_CMSG_CLOEXEC)
+        for _, _, data in parts:
+            descriptors.frombytes(data)
+        if len(descriptors) == ballot_box.DESCRIPTORS:
+            return BallotBox(size, descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return None
 
     def send(self, message: Message) -> None:
         """Send a message to every peer, without waiting."""

@@ -37,6 +37,7 @@ from collsafe._runtime.monitor import Judge, Monitor, Stopped
 from collsafe._runtime.team import Agreement
 from collsafe._store import farewell, handshake, leftovers
 from collsafe._store.access import StoreAccess
+from collsafe._store.ballot_box import BallotBox
 from collsafe._store.client import Store, StoreLost
 from collsafe._store.event_log import EventLog
 from collsafe._store.filer import Filer
@@ -51,6 +52,10 @@ from collsafe._store.roll_caller import Inquiries, ProgramWatch, RollCaller
 __protected__ = True
 
 _BEFORE_ANY_CALL = -1
+# Where a team votes, as its leader says when it opens the prefix.
+_IN_BOX = b"box"
+_ON_STORE = b"store"
+_TOO_MANY_FILES = "a rank can open no more files. Raise the limit, as with ulimit -n"
 
 
 class _Stage(enum.Enum):
@@ -101,8 +106,10 @@ class StoreMonitor(Monitor):
         self.program = ProgramWatch()
         self.tally = Tally(len(team.ranks))
         self.relay = HostRelay()
+        self.box: BallotBox | None = None
+        """Where the team votes, if all of its ranks are on this host."""
         self.keys: Keys | None = None
-        """None until all ranks have joined. ``relay`` is final once this is set."""
+        """None until all ranks have joined. ``relay`` and ``box`` are final once this is set."""
         self.host_leaving: _HostsNotice | None = None
         self.take_spent_keys: _TakeSpentKeys = lambda *, everything: []
         """Gives strict mode's old keys. The monitor deletes them, to spare the thread a request."""
@@ -139,6 +146,11 @@ class StoreMonitor(Monitor):
             self.job.end(verdict)
 
     @property
+    def is_serving(self) -> bool:
+        """Whether the team has formed, and this rank can still reach its log."""
+        return self._stage is _Stage.SERVING
+
+    @property
     def is_comparing(self) -> bool:
         """Under ``collsafe run``: whether some moves of the thread are still to be compared."""
         comparisons = self.program.comparisons
@@ -168,6 +180,8 @@ class StoreMonitor(Monitor):
         if self._store is not None:
             self._store.close()
         self.relay.close()
+        if self.box is not None:
+            self.box.close()
         self.waker.close()
 
     # The loop
@@ -240,11 +254,20 @@ class StoreMonitor(Monitor):
         # ``find_agents_ranks`` is called twice: rank 0 publishes the count before it signs up, and
         # the other ranks can be sure to read it only once all have signed up.
         self._access.find_agents_ranks(store)
-        keys = joining.run(self._replace_relay, lambda: self._while_joining(store, joining))
+        keys = joining.run(
+            self._replace_relay, self._hand_out_box, lambda: self._while_joining(store, joining)
+        )
         self._signed = keys
         self._access.find_agents_ranks(store)
 
-        self.relay.open()
+        if store.read(keys.opened) == _IN_BOX:
+            self.box = self.box or self.relay.take_box(len(team.ranks))
+            if self.box is None:
+                self._give_up(_TOO_MANY_FILES)
+                return
+            self.relay.close()
+        elif team.rank != team.ranks[0]:
+            self.relay.open()
         self.lookout.neighbours = handshake.neighbours(store, keys)
         self._make_helpers(store, keys)
         self._stage = _Stage.SERVING
@@ -256,8 +279,13 @@ class StoreMonitor(Monitor):
     def _replace_relay(self, keys: Keys) -> None:
         """Meet this machine's other ranks under a prefix, before signing up under it."""
         self.relay.close()
-        is_worthwhile = len(self._team.ranks) > 2  # Two ranks would only gain a hop.
-        self.relay = self._access.make_relay(keys.prefix if is_worthwhile else None)
+        self.relay = self._access.make_relay(keys.prefix)
+
+    def _hand_out_box(self) -> bytes:
+        """As the team's leader, which is the relay of its machine: settle where the team votes."""
+        self.relay.open()
+        self.box = self.relay.hand_out_box(len(self._team.ranks))
+        return _ON_STORE if self.box is None else _IN_BOX
 
     def _while_joining(self, store: Store, joining: Handshake) -> None:
         """At each turn of the handshake: give up if the monitor was stopped, or judge the wait."""
@@ -279,7 +307,7 @@ class StoreMonitor(Monitor):
 
     def _make_helpers(self, store: Store, keys: Keys) -> None:
         self._log = EventLog(store, keys)
-        self._gatekeeper = Gatekeeper(self._team, self.tally, store, keys)
+        self._gatekeeper = Gatekeeper(self._team, self.tally, store, keys, self.box)
         self._filer = Filer(self._team, self._operations, self.lookout.clock, self._log)
         self._roll_caller = RollCaller(
             self._team,

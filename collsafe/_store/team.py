@@ -31,6 +31,7 @@ from collsafe._runtime.job import Job
 from collsafe._runtime.team import Agreement, JobEnded
 from collsafe._store import leftovers
 from collsafe._store.access import StoreAccess
+from collsafe._store.box_vote import BoxVoter
 from collsafe._store.client import StoreLost
 from collsafe._store.monitor import StoreMonitor
 from collsafe._store.operations import Operations
@@ -60,6 +61,8 @@ class StoreTeam(Agreement):
         self.monitor = StoreMonitor(self, self.operations, access)
         self.waiter = Waiter(self)
         self.voter = Voter(self, self.monitor, access, self.waiter)
+        self._caster: Voter | BoxVoter | None = None
+        """What casts this rank's ballots. That is known only once the team has formed."""
         self._ledger = self.operations.ledger
         self.strictness = Strictness(self, self._ledger, self.monitor, access)
         self._recovery = Recovery(self, self.operations, self.waiter, self.wake, self._link_error)
@@ -145,7 +148,7 @@ class StoreTeam(Agreement):
 
         interruption = None
         try:
-            gate_opened = may_vote and self.voter.cast(share, block)
+            gate_opened = may_vote and (self._caster or self._await_caster()).cast(share, block)
             if not gate_opened:
                 self.wake()
                 self.waiter.until(lambda: block_exit.level or block_exit.passed)
@@ -163,6 +166,14 @@ class StoreTeam(Agreement):
                 self._finish_sums(block, passed=True)
         return not block_exit.level
 
+    def _await_caster(self) -> Voter | BoxVoter:
+        """Wait until the team has formed, and return what casts this rank's ballots."""
+        if self._caster is None:
+            self.voter.await_keys()
+            box = self.monitor.box
+            self._caster = BoxVoter(self, self.monitor, box, self.waiter) if box else self.voter
+        return self._caster
+
     def _object(self, block: Block, interruption: BaseException) -> None:
         """Fail the block for an exception that a signal handler raised during the vote.
 
@@ -174,22 +185,23 @@ class StoreTeam(Agreement):
         with self.job.lock:
             self.machine.raise_alarm(Alarm(self.machine.depth))
         self.wake()
-        self.voter.await_keys()
-        self.waiter.until(lambda: block_exit.level or block_exit.passed, self.voter.hear_gate)
+        hear_gate = self._await_caster().hear_gate
+        self.waiter.until(lambda: block_exit.level or block_exit.passed, hear_gate)
         if not block_exit.level:
             self.thread.forget_failure()
             self.thread.late_interrupt = interruption
 
     def _finish_sums(self, block: Block, passed: bool) -> None:
-        """Call ``Voter.finish_sums``, and call it once more if a signal handler raises in it."""
+        """Call ``finish_sums``, and call it once more if a signal handler raises in it."""
+        caster = self._await_caster()
         try:
-            self.voter.finish_sums(block, passed)
+            caster.finish_sums(block, passed)
         except (JobEnded, Unwind):
             raise
         except BaseException as error:
             # The peers may have left with the outcome by now, so this must not change it.
             self.thread.late_interrupt = error
-            self.voter.finish_sums(block, passed)
+            caster.finish_sums(block, passed)
 
     def _leaving(self, is_decided: bool) -> None:
         """With the lock: drop from the ledger what this exit has shown to be matched."""
@@ -217,8 +229,6 @@ class StoreTeam(Agreement):
         # relies on this check instead.
         if self.waiter.has_outer_failed():
             raise self.thread.unwind()
-        if verdict is not None:
-            self.monitor.relay.drain()
 
     # After a failure
 
@@ -226,6 +236,7 @@ class StoreTeam(Agreement):
         verdict = super()._recover(block)
         if block.sums is not None and not block.is_rare:
             self._finish_sums(block, passed=False)
+        self._await_caster().tidy_after_failure()
         return verdict
 
     def _catch_up(self, block: Block) -> FailureReport:

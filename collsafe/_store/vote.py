@@ -3,7 +3,7 @@
 The vote runs in the thread of the blocks. Each rank adds its ballot to a counter in the store,
 either itself or through its host's relay (see ``host_relay.py``). The rank whose ballot completes a
 vote that passes sets the gate, for which all the others wait. If the gate does not open, the event
-log decides the exit.
+log decides the exit. A team on one host votes without the store (see ``box_vote.py``).
 
 A block's numbers go into a tree before the ballot is cast. So their total is in the store by the
 time that the gate opens.
@@ -83,7 +83,6 @@ class Voter:
         team = self._team
         monitor = self._monitor
         keys = monitor.keys or self.await_keys()
-        # Read this after the keys, since the relay is replaced while the team forms.
         relay = monitor.relay
         block_exit = team.machine.exit
         ballot = monitor.tally.ballot(share)
@@ -168,6 +167,10 @@ class Voter:
             self._monitor.report_trouble(error)
             self._team.thread.waker.wait(seconds)  # Otherwise the caller's loop would spin.
             return False
+
+    def tidy_after_failure(self) -> None:
+        """Read the ballots that have come to the relay in vain."""
+        self._monitor.relay.drain()
 
     # The numbers
 

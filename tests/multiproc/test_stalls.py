@@ -224,11 +224,14 @@ def test_a_rank_that_dies_of_an_exception_between_blocks(victim):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("where", ["log", "votes", "report"])
 @pytest.mark.parametrize("junk", [b"\x80\x04junk", b'{"Event":[0]}'], ids=["bytes", "json"])
-def test_a_malformed_record(where, junk, rank):
+def test_a_malformed_record(where, junk, rank, monkeypatch):
     from collsafe._protocol import wire
+    from collsafe._store import ballot_box
 
     from .support import store
 
+    if where == "votes":
+        monkeypatch.setattr(ballot_box, "make_descriptors", lambda size: [])
     trace = Trace()
     with collsafe.agree_raise():
         pass

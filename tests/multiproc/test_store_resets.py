@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import collsafe
-from collsafe._store import tcpstore
+from collsafe._store import ballot_box, tcpstore
 from collsafe._store.access import StoreAccess
 from collsafe._store.client import StoreLost
 from collsafe._store.sockets import SocketSystem
@@ -40,6 +40,11 @@ NAMES = [
 KINDS = ["set", "compare_set", "add", "check", "wait", "delete", "append", "multi_get"]
 # By that name a failed step does not wait to see whether the new thread will issue a collective.
 thread = functools.partial(threading.Thread, name="collsafe-proxy", daemon=True)
+
+
+@pytest.fixture(autouse=True)
+def votes_on_the_store(monkeypatch):
+    monkeypatch.setattr(ballot_box, "make_descriptors", lambda size: [])
 
 
 class Proxy:

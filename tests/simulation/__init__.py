@@ -4,7 +4,7 @@ Each thread is a real one, but they run one at a time, and may change over at ev
 and wait. A seed gives the order, so any interleaving that fails can be run again.
 
 * ``scheduler`` has the threads and the clock.
-* ``network`` has the store, and the relay of each host.
+* ``network`` has the store, the relay of each host, and the ballot box.
 * ``program`` has the statements that the ranks run.
 * ``world`` has the ranks, and a model of their collectives.
 """

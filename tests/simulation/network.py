@@ -1,13 +1,15 @@
-"""The simulated store, and the relay of each host.
+"""The simulated store, the relay of each host, and the ballot box of a team on one host.
 
 A connection to the store can be reset just before or just after any request takes effect.
 """
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from collsafe._store.ballot_box import LISTS, BallotBox
 from collsafe._store.client import Dropped, Patience
 from collsafe._store.host_relay import HostRelay, Message
 
@@ -133,6 +135,8 @@ class Relay(HostRelay):
 
     def __init__(self, server: Server, host: int, prefix: str | None) -> None:
         super().__init__()
+        self._scheduler = server.scheduler
+        self._box: Box | None = None
         self._on_host: list[Relay] = []
         if prefix:
             self._on_host = server.relays.setdefault((prefix, host), [])
@@ -147,6 +151,17 @@ class Relay(HostRelay):
         self.leads = not self.follows and len(self._on_host) > 1
         self._peers = dict.fromkeys(id(peer) for peer in self._peer_relays())
 
+    def hand_out_box(self, size: int) -> Box | None:
+        if len(self._on_host) < size:
+            return None
+        memory = _Memory()
+        for relay in self._on_host:
+            relay._box = Box(size, memory, self._scheduler)
+        return self._box
+
+    def take_box(self, size: int) -> Box | None:
+        return self._box
+
     def send(self, message: Message) -> None:
         for peer in self._peer_relays():
             peer._latest[id(self)] = message
@@ -157,6 +172,61 @@ class Relay(HostRelay):
 
     def drain(self) -> None:
         pass
+
+    def close(self) -> None:
+        pass
+
+
+class _Memory:
+    """What the ranks of a box share."""
+
+    def __init__(self) -> None:
+        self.lists = [io.BytesIO() for _ in range(LISTS)]
+        self.numbers: dict[int, bytes] = {}
+        """By offset."""
+        self.rings = 0
+
+
+class Box(BallotBox):
+    """A ballot box without files. The threads may change over before each of its system calls."""
+
+    def __init__(self, size: int, memory: _Memory, scheduler: Scheduler) -> None:
+        self._memory = memory
+        self._scheduler = scheduler
+        self._rings_heard = 0
+        super().__init__(size, ())
+
+    def _open(self, descriptors: Sequence[int]) -> None:
+        self._lists = self._memory.lists
+
+    def _append(self, exit_number: int, entry: bytes) -> None:
+        self._scheduler.pause()
+        entries = self._lists[exit_number % LISTS]
+        entries.seek(0, io.SEEK_END)
+        entries.write(entry)
+
+    def _read(self, exit_number: int) -> bytes:
+        self._scheduler.pause()
+        entries = self._lists[exit_number % LISTS].getvalue()
+        assert len(entries) <= self._max_bytes, "a list was not emptied"
+        return entries
+
+    def _ring(self) -> None:
+        self._scheduler.pause()
+        self._memory.rings += 1
+
+    def sleep(self, waker: Waker, seconds: float) -> None:
+        waker.wait(seconds, lambda: self._memory.rings > self._rings_heard)
+        self._rings_heard = self._memory.rings
+
+    def put_numbers(self, exit_number: int, place: int, record: bytes) -> None:
+        self._scheduler.pause()
+        self._memory.numbers[self._offset(exit_number, place)] = record
+
+    def numbers(self, exit_number: int) -> list[bytes]:
+        self._scheduler.pause()
+        offsets = [self._offset(exit_number, place) for place in range(self._size)]
+        return [self._memory.numbers[offset] for offset in offsets]
 
     def close(self) -> None:
         pass

@@ -83,6 +83,7 @@ class World:
         reset_chance: float = 0.0,
         reset_keys: str = "",
         drift: float = 0.0,
+        is_on_one_host: bool = False,
     ) -> None:
         """``signal_chance`` holds at each wait or request in a block's exit, until a rank has had
         one signal. ``Server`` explains the resets, and ``Scheduler`` the drift.
@@ -90,6 +91,7 @@ class World:
         self.scheduler = Scheduler(seed, drift)
         self.server = Server(self.scheduler, reset_chance, reset_keys)
         self.all_ranks = tuple(range(size))
+        self.ranks_per_host = size if is_on_one_host else min(_RANKS_PER_HOST, size - 1)
         self.timeout = timeout
         self.signal_chance = signal_chance
         self.issued: dict[Group, dict[int, list[_Issued]]] = collections.defaultdict(
@@ -150,7 +152,9 @@ class Rank(Operations):
         self.job = SimulatedJob(self.rank, len(world.all_ranks), self._scheduler)
         connect = functools.partial(Connection, world.server)
         access = StoreAccess(self.rank, self._scheduler, connect, host=None)
-        access.make_relay = functools.partial(Relay, world.server, self.rank // _RANKS_PER_HOST)
+        access.make_relay = functools.partial(
+            Relay, world.server, self.rank // world.ranks_per_host
+        )
         self.team = StoreTeam(self.job, "team", world.all_ranks, access, lambda team: self)
         self.job.teams = (self.team,)
         self.team.thread.waker.deliver_signal = self._maybe_raise_signal
