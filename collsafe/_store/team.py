@@ -28,7 +28,7 @@ from collsafe._protocol.sums import Sums
 from collsafe._runtime.block import Block
 from collsafe._runtime.cpython.unwind import Unwind
 from collsafe._runtime.job import Job
-from collsafe._runtime.team import Agreement, JobEnded
+from collsafe._runtime.team import Agreement, JobEnded, Team
 from collsafe._store import leftovers
 from collsafe._store.access import StoreAccess
 from collsafe._store.box_vote import BoxVoter
@@ -82,10 +82,17 @@ class StoreTeam(Agreement):
     # Entering a block
 
     def enter(self, block: Block) -> None:
+        if self.is_retired and (successor := self._successor()):
+            successor.enter(block)
+            return
         self.operations.prepare(block)
         super().enter(block)
         if block.strict and self.monitor.keys is None:
             self._await_keys_for_strict_mode(block)
+
+    def _successor(self) -> Team | None:
+        """Once this team is retired: the one that has taken its place, if the back end has one."""
+        return None
 
     def _await_keys_for_strict_mode(self, block: Block) -> None:
         """Wait until the team has formed, since strict mode checks nothing before that."""

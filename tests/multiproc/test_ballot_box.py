@@ -169,3 +169,17 @@ def test_without_the_store_no_block_passes(rank):
     until(lambda: not monitor.is_serving)
     with pytest.raises(RankError, match="it was cut off"), agree_raise():
         pass
+
+
+@pytest.mark.ranks(3, timeout=20)
+def test_a_loop_over_a_subgroup_goes_on_after_the_world_has_skipped_a_step(rank):
+    """That failure retires the subgroup's team, and closes its box."""
+    pair = dist.new_group([0, 1])
+    items = range(3) if rank == 2 else collsafe.together(range(3), pair, pad=False)
+    skipped = []
+    for item in items:
+        with collsafe.agreed(skip=ValueError) as step:
+            if item == 1 and rank == 2:
+                raise ValueError
+        skipped.append(step.skipped)
+    assert skipped == [False, True, False]

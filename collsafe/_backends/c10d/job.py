@@ -43,6 +43,8 @@ class TorchTeam(StoreTeam):
     """A team on the store whose operations are torch's collectives."""
 
     job: TorchJob
+    key: _TeamKey
+    """What the job finds the team by. The job sets it."""
 
     def __init__(
         self, job: TorchJob, name: str, ranks: tuple[int, ...], sole_backend_group: str | None
@@ -61,9 +63,14 @@ class TorchTeam(StoreTeam):
     def _link_error(self, error: BaseException) -> Broken | None:
         return link_error(error)
 
+    def _successor(self) -> Team | None:
+        return None if self.job.closed else self.job.successor_of(self)
+
     def leave(self, block: Block, error: BaseException | None) -> Failed | None:
         job = self.job
         if not job.closed:
+            if self.is_retired:
+                return job.successor_of(self).leave(block, error)
             return super().leave(block, error)
 
         # There is nobody to agree with: this is a forked child, or the process group was destroyed
@@ -119,6 +126,13 @@ class TorchJob(Job):
             sole_backend_group = group.group_name
         return self._start_team(key, members, sole_backend_group)
 
+    def successor_of(self, retired: TorchTeam) -> TorchTeam:
+        """Return the team that runs the blocks of a retired one, which a loop may still hold."""
+        team = self._teams_by_key.get(retired.key)
+        if team is not None and not team.is_retired:
+            return team
+        return self._start_team(retired.key, retired.ranks, retired.record.sole_backend_group)
+
     def _start_team(
         self, key: _TeamKey, members: tuple[int, ...], sole_backend_group: str | None
     ) -> TorchTeam:
@@ -135,6 +149,7 @@ class TorchJob(Job):
             }
             if key not in self._teams_by_key:  # Another thread may have been faster.
                 team = TorchTeam(self, name, members, sole_backend_group)
+                team.key = key
                 self._teams_by_key[key] = team
                 self.teams = (*self.teams, team)
                 self.process.teams = (*self.process.teams, team.record)
