@@ -10,6 +10,8 @@ NAMES = (
     "votes",
     "mpi",
     "tap",
+    "collective_calls",
+    "generation",
     "steps",
     "device",
     "surroundings",

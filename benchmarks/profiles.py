@@ -28,7 +28,7 @@ PARTS = {
         "blocks:agreed.__exit__",
         "_recovery.block:StepBlock.__exit__",
     ],
-    "reading the collectives' arguments": ["_torch.tap.calls:Layout.read"],
+    "reading the collectives' arguments": ["_torch.tap.calls:Layout.outline"],
     "recording them": [
         f"_torch.tap.traffic:Traffic.{each}" for each in ("issuing", "issued", "waiting", "waited")
     ],

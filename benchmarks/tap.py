@@ -1,57 +1,65 @@
-"""microseconds for an all-reduce that does nothing, against a Python kernel that only passes the
-call on.
+"""microseconds of the calling thread's CPU time for an all-reduce of 8 floats on 2 ranks.
+
+The floor is a Python kernel that only passes the call on.
 """
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
 import collsafe
-from collsafe._torch.tap import tap
-from collsafe.testing import launch
+from collsafe._torch import internals
 
-from .figures import compare, microseconds
+from . import turns
+from .figures import compare
 
-
-class ReadsOnly:
-    """With this observer the tap reads the call's arguments, and records nothing."""
-
-    def issuing(self, *_: object) -> None:
-        return None
-
-    waiting = waited = issuing
+CALLS, TURNS = 200, 20
+WARM_UP = 2
+"""``turns.measure`` leaves out this many turns at the start."""
 
 
-def measure() -> dict[str, list[float]]:
-    group, tensor = dist.new_group(backend="fake"), torch.ones(8)
+@contextlib.contextmanager
+def passing_on() -> Iterator[None]:
+    """Put the least possible Python kernel in the place that the tap takes."""
+    (operator,) = [found for found in internals.c10d_operators() if found.name == "allreduce_"]
+    redispatch = internals.redispatcher_of(operator)
+    later_keys = internals.KEYS_AFTER_TAP
 
-    def series() -> float:
-        for turn in range(2):  # The ranks take turns, so that each has the machine to itself.
-            if turn == dist.get_rank():
-                took = microseconds(lambda: dist.all_reduce(tensor, group=group), 200)
-            dist.barrier()
-        return took
+    def kernel(keyset: Any, *args: Any) -> Any:
+        return redispatch(keyset & later_keys, *args)
 
-    found = {
-        "no tap": [series() for _ in range(41)],
-        "collsafe": [],
-        "passed on": [],
-        "arguments read": [],
-    }
-    for _ in range(40):
-        with collsafe.agree_raise():
-            found["collsafe"].append(series())
-        observer, tap.observer = tap.observer, None
-        observer.process.open_ops.finish_all(
-            lambda _: True
-        )  # The fake backend never shows its works as finished.
-        found["passed on"].append(series())
-        tap.observer = ReadsOnly()
-        found["arguments read"].append(series())
-        tap.observer = observer
-    return found
+    library = torch.library.Library("c10d", "IMPL")
+    library.impl(operator.name, kernel, "BackendSelect", with_keyset=True)
+    yield
+    library._destroy()
+
+
+def reduce_in_turns(guarded: bool, turn: turns.Turn) -> None:
+    tensor = torch.zeros(8)
+
+    def take_turns(count: int, block: Any = contextlib.nullcontext) -> None:
+        for _ in range(count):
+            with turn, block():
+                for _ in range(CALLS):
+                    dist.all_reduce(tensor)
+
+    with passing_on() if guarded else contextlib.nullcontext():
+        take_turns(WARM_UP + TURNS)
+    take_turns(TURNS, collsafe.agreed if guarded else contextlib.nullcontext)
+    take_turns(TURNS)
 
 
 def main() -> None:
-    found = launch(measure).values()[0]
-    compare("in a block", found.pop("collsafe"), found)
+    titles = ("the floor", "inside a block", "outside blocks")
+    turn_count = WARM_UP + len(titles) * TURNS
+    plain, guarded = (
+        [1000 * milliseconds / CALLS for milliseconds in series]
+        for series in turns.measure(reduce_in_turns, turn_count, clock=time.thread_time)
+    )
+    for index, title in enumerate(titles):
+        part = slice(index * TURNS, (index + 1) * TURNS)
+        compare(title, guarded[part], {"unguarded": plain[part]})

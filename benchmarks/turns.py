@@ -20,15 +20,15 @@ WAIT = 300
 class Turn:
     """Around each step of a rank."""
 
-    def __init__(self, barrier: Any, times: Any) -> None:
-        self._barrier, self._times = barrier, times
+    def __init__(self, barrier: Any, times: Any, clock: Callable[[], float]) -> None:
+        self._barrier, self._times, self._clock = barrier, times, clock
 
     def __enter__(self) -> None:
         self._barrier.wait(WAIT)
-        self._began = time.perf_counter()
+        self._began = self._clock()
 
     def __exit__(self, *_: object) -> None:
-        self._times.put(1000 * (time.perf_counter() - self._began))
+        self._times.put(1000 * (self._clock() - self._began))
 
 
 def _rank(
@@ -51,7 +51,11 @@ def _rank(
 
 
 def measure(
-    train: Callable[..., None], steps: int, ranks: int = 2, start: Any = None
+    train: Callable[..., None],
+    steps: int,
+    ranks: int = 2,
+    start: Any = None,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> list[list[float]]:
     """``train(guarded, turn)`` takes that many steps.
 
@@ -64,7 +68,7 @@ def measure(
         [free_port(), free_port()],
     )
     jobs = [
-        (train, ranks, rank, ports[own], bool(own), Turn(barriers[own], times), start)
+        (train, ranks, rank, ports[own], bool(own), Turn(barriers[own], times, clock), start)
         for own in (0, 1)
         for rank in range(ranks)
     ]

@@ -41,6 +41,11 @@ def test_the_splits_of_an_all_to_all_are_found_by_their_names():
     assert {"input_split_sizes", "output_split_sizes"} <= set(argument_names)
 
 
+def test_redispatch_only_passes_its_call_on():
+    operator = next(internals.c10d_operators())
+    assert names_used_by(type(operator.overload).redispatch) == ("_handle", "redispatch_boxed")
+
+
 def test_names_that_are_looked_for_on_the_stack():
     assert internals.RUN_BACKWARD in torch.autograd.graph._engine_run_backward.__code__.co_names
     assert hasattr(DistributedDataParallel, internals.DDP_BUFFER_SYNC)

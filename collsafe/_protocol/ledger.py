@@ -8,7 +8,7 @@ that leaves the ledger empty.
 A healthy vote compares ledgers through ``Ledger.share`` alone. Peers see the tracks themselves, as
 *pages*, only in an audit, a freeze or a roll call.
 
-``record`` runs for every operation, and ``share`` and ``settle`` at every exit. They call as few
+``extend`` runs for every operation, and ``share`` and ``settle`` at every exit. They call as few
 functions as they can.
 """
 
@@ -17,7 +17,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -53,14 +53,21 @@ class Digest(NamedTuple):
     ``purposes`` proves nothing.
     """
 
-    def after(self, ops: Iterable[Op]) -> Digest:
+    def after(self, ops: Sequence[Op]) -> Digest:
         """The digest of the sequence with ``ops`` appended."""
         calls, purposes, known = self
+        signatures: dict[int, int] = {}  # By id: like operations share a call, which hashes slowly.
         for op in ops:
+            call_signature = signatures.get(id(op.call))
+            if call_signature is None:
+                call_signature = signature(op.call)
+                signatures[id(op.call)] = call_signature
+            calls = (calls * _FACTOR + call_signature) % _MODULUS
+
             key = op.purpose.key
-            calls = (calls * _FACTOR + signature(op.call)) % _MODULUS
-            purposes = (purposes * _FACTOR + key) % _MODULUS
-            known = (known * _FACTOR + bool(key)) % _MODULUS
+            if key or purposes or known:
+                purposes = (purposes * _FACTOR + key) % _MODULUS
+                known = (known * _FACTOR + bool(key)) % _MODULUS
         return Digest(calls, purposes, known)
 
     def before(self, op: Op) -> Digest:
@@ -200,6 +207,14 @@ class Ledger:
             track = _Track(members, outsiders, label)
             self._tracks[channel] = track
         track.append(op)
+
+    def extend(self, channel: Channel, op: Op) -> bool:
+        """Append ``op`` if its channel has unsettled operations already. Returns whether it has."""
+        track = self._tracks.get(channel)
+        if track is None:
+            return False
+        track.append(op)
+        return True
 
     def _overflow(self) -> None:
         """Give up on sends and receives for good, and keep only the collectives."""

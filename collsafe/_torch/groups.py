@@ -71,6 +71,8 @@ def describe(process_group: dist.ProcessGroup) -> Group:
 
 def channel_for(group: Group, process_group: dist.ProcessGroup, device_type: str) -> Channel:
     """Return the channel of the group's collectives on a type of device, and remember it."""
+    if device_type in group.channels:
+        return group.channels[device_type]
     backend = internals.backend_of(process_group, device_type)
     channel = Channel(group.name, internals.backend_name(backend))
     return group.channels.setdefault(device_type, channel)

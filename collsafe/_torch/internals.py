@@ -63,6 +63,11 @@ def c10d_operators() -> Iterator[Operator]:
         yield Operator(name, overload, argument_names)
 
 
+def redispatcher_of(operator: Operator) -> Callable[..., Any]:
+    """Return what the operator's ``redispatch`` calls, which saves a Python call each time."""
+    return operator.overload._handle.redispatch_boxed  # type: ignore[no-any-return]
+
+
 def reduction_of(boxed: Any) -> int | None:
     """Return the number of a boxed ``ReduceOp``, or None on torch 2.8, which does not show it."""
     try:
@@ -70,6 +75,10 @@ def reduction_of(boxed: Any) -> int | None:
         return boxed._get_method("op")()  # type: ignore[no-any-return]
     except RuntimeError:
         return None
+
+
+accelerator_stream: Callable[[int], torch.Stream] = torch._C._accelerator_getStream
+"""Returns this thread's stream on the accelerator of that index, as a generic ``torch.Stream``."""
 
 
 # Dynamo and autograd

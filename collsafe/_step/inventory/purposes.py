@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import weakref
 import zlib
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -21,7 +21,7 @@ from collsafe._protocol.text import clip
 from collsafe._runtime.cpython import frames
 from collsafe._step.inventory import unused
 from collsafe._store import lookout
-from collsafe._torch.tap import traffic
+from collsafe._torch.tap import origins
 
 __protected__ = True
 
@@ -29,7 +29,8 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 _WRAPPING_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 _MAX_PATH_LENGTH = 200
 _MAX_MODULES_NAMED = 128
-_MAX_CODES = 100_000
+_READING_ERRORS = (AttributeError, KeyError, IndexError, TypeError, ValueError)
+"""A framework's private names may change, and that must not end a healthy run."""
 
 
 class _Model:
@@ -41,11 +42,6 @@ class _Model:
 
 
 # All of these are caches, since a purpose is asked for each collective.
-_readers: dict[int, tuple[CodeType, Reader | None]] = {}
-"""Each function's reader, by the id of its code, since a code object is slow to hash.
-
-Holding the code keeps the id from being reused.
-"""
 _models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
 _module_purposes: weakref.WeakKeyDictionary[nn.Module, Purpose] = weakref.WeakKeyDictionary()
 _prefixes: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
@@ -54,7 +50,7 @@ _prefixes: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary
 def install() -> None:
     """Have the tap ask for the purpose of each collective, and monitors for unused parameters."""
     lookout.find_unused_parameters = unused.find
-    traffic.purpose_of = _purpose_of
+    origins.read_purposes_with(_find_reader)
 
 
 def plain_path(path: str) -> str:
@@ -63,46 +59,39 @@ def plain_path(path: str) -> str:
     return clip(".".join(names).removeprefix("module."), _MAX_PATH_LENGTH)
 
 
-def _purpose_of(frame: FrameType | None) -> Purpose:
-    """Walk up the stack to the first frame that shows a purpose.
-
-    The frames beyond it are the same as the last time.
-    """
-    try:
-        while frame is not None:
-            code = frame.f_code
-            if code is _MODULE_CALL:
-                return _purpose_of_module(frame)
-            cached = _readers.get(id(code))
-            reader = cached[1] if cached else _find_reader(frame)
-            if reader is not None:
-                served = reader(frame)
-                if served.names:
-                    prefix = _prefix_of(served.module, frame)
-                    return _purpose_of_parameters(served.names, prefix, served.unit)
-            frame = frame.f_back
-    except (AttributeError, KeyError, IndexError, TypeError, ValueError):
-        pass  # A framework's private names may change, and that must not end a healthy run.
-    return NO_PURPOSE
-
-
-def _find_reader(frame: FrameType) -> Reader | None:
-    if len(_readers) > _MAX_CODES:
-        _readers.clear()
+def _find_reader(frame: FrameType) -> origins.PurposeReader | None:
+    """Return what reads a purpose from the frames of this frame's function, if they show one."""
+    if frame.f_code is _MODULE_CALL:
+        return _purpose_of_module
     reader = registry.reader_for(f"{frames.module_of(frame)}:{frame.f_code.co_name}")
-    _readers[id(frame.f_code)] = (frame.f_code, reader)
-    return reader
+    if reader is None:
+        return None
+    return functools.partial(_purpose_in_framework, reader)
+
+
+def _purpose_in_framework(reader: Reader, frame: FrameType) -> Purpose | None:
+    try:
+        served = reader(frame)
+        if not served.names:
+            return None
+        prefix = _prefix_of(served.module, frame)
+        return _purpose_of_parameters(served.names, prefix, served.unit)
+    except _READING_ERRORS:
+        return NO_PURPOSE
 
 
 def _purpose_of_module(call_frame: FrameType) -> Purpose:
-    module = call_frame.f_locals["self"]
-    purpose = _module_purposes.get(module)
-    if purpose is None:
-        model = _model_around(call_frame)
-        path = model.paths.get(id(module)) if model else None
-        purpose = Purpose((path or type(module).__name__,))
-        _module_purposes[module] = purpose
-    return purpose
+    try:
+        module = call_frame.f_locals["self"]
+        purpose = _module_purposes.get(module)
+        if purpose is None:
+            model = _model_around(call_frame)
+            path = model.paths.get(id(module)) if model else None
+            purpose = Purpose((path or type(module).__name__,))
+            _module_purposes[module] = purpose
+        return purpose
+    except _READING_ERRORS:
+        return NO_PURPOSE
 
 
 def _prefix_of(module: Any, frame: FrameType) -> str:

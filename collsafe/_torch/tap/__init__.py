@@ -2,9 +2,10 @@
 
 One operation takes this way through the folder:
 
-1. ``tap.py`` catches it in torch's dispatcher, and ``calls.py`` reads its arguments.
+1. ``tap.py`` catches it in torch's dispatcher, and finds its route (``routes.py``). ``calls.py``
+   reads the arguments in full only if no call has had the like before.
 2. ``traffic.py`` decides which teams it belongs to and whether it may be issued, and enters it in
-   their ledgers. ``records.py`` holds that state.
+   their ledgers. ``records.py`` holds that state, and ``origins.py`` reads the stack.
 3. Until it is known to have finished, it is *open*. ``open_ops.py`` holds it if it runs on the
    host, and ``backlog.py`` if it is *queued* on a device's stream.
 4. Meanwhile a monitor may ask ``waits.py`` whether the thread is waiting for it.
@@ -28,5 +29,5 @@ level
     Said of a channel, or of its ranks, when all of them have issued the same number of operations.
 
 This is the hottest path in collsafe. Some functions here are long because each further call would
-be paid for by every collective.
+be paid for by every collective. ``tests/multiproc/test_collective_cost.py`` counts those calls.
 """

@@ -94,14 +94,18 @@ class Backlog:
 
     def add(self, queued: QueuedOp) -> None:
         """Append an operation that is about to be issued, also to its batch if it has one."""
-        self.use_device(queued.device)
+        if queued.device != self.device:
+            self.use_device(queued.device)
         if queued.op.call.kind != "barrier":  # A barrier's device is only this backlog's guess.
             self.devices_by_group[queued.channel.group] = queued.device
         batch = queued.batch
         if batch is not None:
             batch.open_ops.append(queued)
             queued.op.order = batch.open_ops[0].op.order  # A batch runs as one operation.
-        queue = self._queues.setdefault(queued.channel, deque())
+        queue = self._queues.get(queued.channel)
+        if queue is None:
+            queue = deque()
+            self._queues[queued.channel] = queue
         queue.append(queued)
         if len(queue) > MAX_OPS:
             self._retire(queue.popleft())
@@ -149,7 +153,8 @@ class Backlog:
         """All that is queued on ``stream`` from ``end_event`` on waits for these operations."""
         self.joined_streams.add(stream)
         for queued in queued_ops:
-            self._drop_end_marker(queued)
+            if queued.end_marker is not None:
+                self._drop_end_marker(queued)
             queued.end_marker = end_event
             if queued.op.in_backward or stream.stream_id == _DEFAULT_STREAM_ID:
                 queued.seconds_to_proof = 0.0
@@ -276,6 +281,14 @@ class Backlog:
 
 def _last_finished(entries: Sequence[_Entry]) -> QueuedOp | None:
     """Return the latest operation of one channel that the device shows as finished."""
+    if not entries:
+        return None
+    # After a wait for the device all has finished, and one query shows that. It must be of an
+    # event, since a work whose link has failed also counts as completed.
+    latest, marker = entries[-1]
+    if marker is not None and not isinstance(marker, dist.Work) and devices.has_finished(marker):
+        return latest
+
     last = None
     for queued, end_marker in entries:
         if end_marker is None:

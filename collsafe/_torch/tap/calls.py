@@ -3,13 +3,15 @@
 The result is a ``Request``. Its ``Call`` is the part that goes into the ledger and may be sent to
 peers: enough to compare the operation with theirs, and to issue a stand-in for it. The rest, such
 as the tensors themselves, is needed only while the operation is being issued.
+
+That takes time, so the tap first takes an *outline* of the arguments. Calls with equal outlines
+make the same request, apart from the tensors themselves.
 """
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +19,6 @@ import torch
 
 from collsafe._protocol.ops import ANY_SOURCE, NOBODY, Call, Spec
 from collsafe._torch import internals
-from collsafe._torch.tap.open_ops import Batch
 
 __protected__ = True
 __may_wait_for_device__ = True
@@ -69,9 +70,8 @@ _DTYPE_NAMES = {
     if type(dtype) is torch.dtype
 }
 
-_Shapes = tuple[tuple[torch.dtype, torch.Size], ...]
-"""The dtype and shape of several tensors, as torch gives them."""
-_dtype_and_shape = operator.attrgetter("dtype", "shape")
+_traits_of = operator.attrgetter("dtype", "shape", "device", "layout", "__class__")
+"""Reads all of a tensor that goes into an outline."""
 
 
 @dataclass(slots=True)
@@ -93,14 +93,6 @@ class Request:
     The call then names a sum, which is all that a stand-in on Gloo needs.
     """
 
-    # The rest is set by ``queueing.mark_as_queued``.
-    queued: bool = False
-    """Whether the operation will run on a device's stream."""
-    batch: Batch | None = None
-    """The open batch that the operation goes into."""
-    by_python: bool = False
-    """Whether a function of ``torch.distributed`` issues it, which hands the program its work."""
-
 
 class Layout:
     """Which of an operator's arguments holds the inputs, the outputs, the root and so on.
@@ -117,7 +109,6 @@ class Layout:
             return None
 
         self._kind = kind
-        self._argument_names = argument_names
         self._inputs_at = position_of(*_INPUT_NAMES)
         self._outputs_at = position_of(*_OUTPUT_NAMES)
         self._root_at = position_of("root_rank")
@@ -127,13 +118,47 @@ class Layout:
         self._peer_at = position_of("src", "dst")
         self._tag_at = position_of("tag")
         self._config_at = position_of("config")
+        self._timeout_at = position_of("timeout") if kind == "monitored_barrier_" else None
+
+        setting_positions = (
+            self._root_at,
+            self._input_splits_at,
+            self._output_splits_at,
+            self._peer_at,
+            self._tag_at,
+            self._timeout_at,
+        )
+        self._setting_positions = [index for index in setting_positions if index is not None]
+
+    def outline(self, args: Sequence[Any]) -> tuple[list[torch.Tensor], Hashable | None]:
+        """Return the tensors in the arguments, inputs first, and the arguments' outline.
+
+        The outline has all that ``read`` looks at. It is None for the rare calls that only ``read``
+        can tell apart. This runs for every operation.
+        """
+        tensors = [] if self._inputs_at is None else _flatten(args[self._inputs_at])
+        settings: list[Hashable] = [len(tensors)]
+        if self._outputs_at is not None:
+            tensors = tensors + _flatten(args[self._outputs_at])
+        if self._kind not in KNOWN_OPERATORS or (tensors and tensors[0].is_sparse):
+            return tensors, None
+        if self._config_at is not None and self._has_config(args):
+            return tensors, None
+
+        if self._reduction_at is not None:
+            settings.append(internals.reduction_of(args[self._reduction_at]))
+        for index in self._setting_positions:
+            setting = args[index]
+            settings.append(tuple(setting) if type(setting) is list else setting)
+        return tensors, (*settings, *map(_traits_of, tensors))
+
+    def _has_config(self, args: Sequence[Any]) -> bool:
+        # The dispatcher leaves out trailing arguments that have their default value.
+        config_at = self._config_at
+        return config_at is not None and config_at < len(args) and args[config_at] is not None
 
     def read(self, args: Sequence[Any], group_rank: int) -> Request:
-        """Return the request that these arguments make. ``group_rank`` is that of this process.
-
-        This runs for every operation, so the usual case is in one piece, and passes its arguments
-        by position.
-        """
+        """Return the request that these arguments make. ``group_rank`` is that of this process."""
         kind = self._kind
         inputs = () if self._inputs_at is None else _flatten(args[self._inputs_at])
         outputs = () if self._outputs_at is None else _flatten(args[self._outputs_at])
@@ -152,8 +177,8 @@ class Layout:
             return Request(Call(kind, device_type, no_stand_in=reason), device=device)
         if kind == "barrier":
             return Request(Call(kind, device_type), device=device)
-        if kind == "monitored_barrier_":
-            milliseconds = float(args[self._argument_names.index("timeout")])
+        if self._timeout_at is not None:
+            milliseconds = float(args[self._timeout_at])
             return Request(Call(kind, device_type, options=(milliseconds,)), device=device)
 
         reduction = _SUM
@@ -170,27 +195,23 @@ class Layout:
                 _sparse_all_reduce(inputs, device_type, reduction), inputs, device=device
             )
 
-        input_shapes = tuple(map(_dtype_and_shape, inputs))
-        output_shapes = tuple(map(_dtype_and_shape, outputs)) if outputs else ()
         root = NOBODY if self._root_at is None else args[self._root_at]
         input_splits = output_splits = ()
         if self._input_splits_at is not None and self._output_splits_at is not None:
             input_splits = tuple(args[self._input_splits_at])
             output_splits = tuple(args[self._output_splits_at])
-        call = _cached_call(
+        call = Call(
             kind,
             device_type,
-            input_shapes,
-            output_shapes,
+            _specs(inputs),
+            _specs(outputs),
             root,
             reduction,
             input_splits,
             output_splits,
         )
 
-        # The dispatcher leaves out trailing arguments that have their default value.
-        config_at = self._config_at
-        if config_at is not None and config_at < len(args) and args[config_at] is not None:
+        if self._has_config(args):
             reason = "it was given a config, which must be the same on all ranks"
             call = call._replace(no_stand_in=reason)
 
@@ -221,28 +242,11 @@ def _flatten(argument: Any) -> list[torch.Tensor]:
 
 def _sparse_all_reduce(inputs: Sequence[torch.Tensor], device_type: str, reduction: int) -> Call:
     """Describe an all-reduce of sparse tensors. Its option is the number of sparse dimensions."""
-    specs = _specs(tuple(map(_dtype_and_shape, inputs)))
+    specs = _specs(inputs)
     options = (float(inputs[0].sparse_dim()),)
     return Call("sparse_allreduce", device_type, specs, reduction=reduction, options=options)
 
 
-@functools.lru_cache(maxsize=4096)
-def _cached_call(
-    kind: str,
-    device_type: str,
-    input_shapes: _Shapes,
-    output_shapes: _Shapes,
-    root: int,
-    reduction: int,
-    input_splits: tuple[int, ...],
-    output_splits: tuple[int, ...],
-) -> Call:
-    """Make a ``Call``. The cache pays because each step repeats the operations of the last."""
-    inputs = _specs(input_shapes)
-    outputs = _specs(output_shapes)
-    return Call(kind, device_type, inputs, outputs, root, reduction, input_splits, output_splits)
-
-
-def _specs(shapes: _Shapes) -> tuple[Spec, ...]:
-    """Turn torch's dtypes and sizes into plain values, which can be sent to peers."""
-    return tuple([(_DTYPE_NAMES[dtype], tuple(shape)) for dtype, shape in shapes])
+def _specs(tensors: Sequence[torch.Tensor]) -> tuple[Spec, ...]:
+    """Return the tensors' dtypes and shapes as plain values, which can be sent to peers."""
+    return tuple([(_DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for tensor in tensors])

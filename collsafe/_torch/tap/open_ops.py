@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,12 @@ __protected__ = True
 __may_wait_for_device__ = True
 
 
+class Owner(Protocol):
+    """The record of a team that an operation belongs to."""
+
+    ledger: Ledger
+
+
 @dataclass(slots=True, eq=False)
 class OpenOp:
     """What this process keeps of an operation while it is open."""
@@ -27,8 +34,7 @@ class OpenOp:
     """The part that is in the ledgers, and that peers may be shown."""
     channel: Channel
     group: Group
-    ledgers: list[Ledger]
-    """The ledgers of the teams that own the operation."""
+    owners: Sequence[Owner]
     result_addresses: tuple[int, ...]
     """The address of each tensor that its result lands in."""
     work: dist.Work | None = None
@@ -36,6 +42,11 @@ class OpenOp:
     """A wait with a timeout ends by itself, and so proves no deadlock."""
     left_ledgers_at: float | None = None
     """For a send or receive: when it was first seen to be in no ledger."""
+
+    @property
+    def ledgers(self) -> list[Ledger]:
+        """The ledgers of the teams that own the operation."""
+        return [owner.ledger for owner in self.owners]
 
     @property
     def partners(self) -> tuple[int, ...]:
@@ -104,7 +115,7 @@ class OpenOps:
         # A work keeps its tensors alive. So each new operation drops the oldest, if that is done.
         if self._by_work_id:
             oldest = next(iter(self._by_work_id.values()))
-            if _has_finished(oldest):
+            if oldest.work is not None and oldest.work.is_completed():
                 self.finish(oldest)
 
         if work is None:

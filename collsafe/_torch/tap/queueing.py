@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -10,38 +11,40 @@ import torch.distributed as dist
 from collsafe._protocol.ops import BATCHED, NOBODY, Call
 from collsafe._runtime.cpython import frames
 from collsafe._torch import internals
-from collsafe._torch.groups import Group
 from collsafe._torch.tap import batches
-from collsafe._torch.tap.calls import Request
+from collsafe._torch.tap.open_ops import Batch
+from collsafe._torch.tap.routes import Route
 
 __protected__ = True
 __may_wait_for_device__ = True
 
 
-def mark_as_queued(
-    request: Request, group: Group, process_group: dist.ProcessGroup, caller: FrameType | None
-) -> None:
-    """Complete the request for an operation that will run on a stream.
+@dataclass(slots=True)
+class Queueing:
+    """How an operation goes onto a stream. That can differ between calls of one route."""
 
-    ``caller`` is the Python frame that called the operator, if there is one.
-    """
+    call: Call
+    """It takes the place of the route's."""
+    batch: Batch | None
+    """The open batch that the operation goes into."""
+    by_python: bool
+    """Whether a function of ``torch.distributed`` issues it, which hands the program its work."""
+
+
+def describe(route: Route, process_group: dist.ProcessGroup, caller: FrameType | None) -> Queueing:
+    """``caller`` is the Python frame that called the operator, if there is one."""
     batch = batches.open_on(process_group)
-    by_python = caller is not None and frames.module_of(caller) == internals.PYTHON_API
+    by_python = caller is not None and caller.f_globals.get("__name__") == internals.PYTHON_API
 
-    call = request.call
-    if batch is not None and request.peer != NOBODY:
+    call = route.call
+    if batch is not None and route.peer != NOBODY:
         call = call._replace(options=(BATCHED,))
-    if request.hides_reduction:
+    if route.hides_reduction:
         call = _with_reduction(call, caller, by_python)
-    if group.has_registered_memory:
+    if route.group.has_registered_memory:
         reason = "its group has registered memory, which all ranks must then use"
         call = call._replace(no_stand_in=reason)
-
-    request.call = call
-    request.queued = True
-    request.batch = batch
-    request.by_python = by_python
-    request.tag = 0  # NCCL has no tags.
+    return Queueing(call, batch, by_python)
 
 
 def _with_reduction(call: Call, caller: FrameType | None, by_python: bool) -> Call:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from collsafe._protocol.ledger import Ledger
 from collsafe._protocol.messages import Broken
-from collsafe._protocol.ops import ANY_SOURCE, NOBODY, Channel, Op
+from collsafe._protocol.ops import ANY_SOURCE, Channel, Op
 from collsafe._runtime.cpython import frames
 from collsafe._runtime.job import Job
 from collsafe._runtime.team import Agreement
@@ -147,7 +147,7 @@ class TeamRecord:
 
     def owns(self, open_op: OpenOp) -> bool:
         """Whether the operation is one of this team's."""
-        return self.ledger in open_op.ledgers
+        return self in open_op.owners
 
     def has_open(self) -> bool:
         """Whether any of the team's operations may be unfinished, on the host or on the device."""
@@ -192,12 +192,15 @@ class TeamRecord:
 
     def add(self, open_op: OpenOp) -> None:
         """Count an operation as progress, and enter it in the ledger if the team can match it."""
-        group = open_op.group
-        channel = open_op.channel
         self.team.thread.moves += 1
+        channel = open_op.channel
+        if self.ledger.extend(channel, open_op.op):
+            return  # The checks below were passed by the channel's first operation.
+
+        group = open_op.group
         if not (self.counting and group.ranks):
             return
-        if channel.destination != NOBODY:  # This is ``point_to_point``, without the call's cost.
+        if channel.point_to_point:
             both_ends = {channel.source, channel.destination} - {ANY_SOURCE}
             if not self.spans(both_ends):
                 return

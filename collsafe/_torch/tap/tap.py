@@ -12,7 +12,8 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -26,9 +27,11 @@ from collsafe._settings import log
 from collsafe._torch import groups, internals
 from collsafe._torch.device import devices
 from collsafe._torch.groups import Group
-from collsafe._torch.tap import batches, creation, futures, queueing
+from collsafe._torch.tap import batches, creation, futures, queueing, routes
 from collsafe._torch.tap.calls import KNOWN_OPERATORS, Layout, Request
 from collsafe._torch.tap.open_ops import Batch, OpenOp
+from collsafe._torch.tap.queueing import Queueing
+from collsafe._torch.tap.routes import Route
 
 __protected__ = True
 __may_wait_for_device__ = True
@@ -36,6 +39,8 @@ __issues_collectives__ = True
 
 _OPERATORS_THAT_DDP_ACTS_ON = ("broadcast_", "allgather_")
 """DDP's C++ issues these, waits for them and uses their results, all without running Python."""
+_MAX_ROUTES = 4096
+"""How many routes are kept for each operator. Shapes that follow the data may never repeat."""
 
 
 class Observer(Protocol):
@@ -48,11 +53,17 @@ class Observer(Protocol):
     def is_filling(self) -> bool:
         """Whether this thread is issuing collsafe's own operations, and not the program's."""
 
-    def issuing(self, group: Group, group_channel: Channel, request: Request) -> OpenOp | None:
+    def issuing(
+        self,
+        route: Route,
+        tensors: list[torch.Tensor],
+        caller: FrameType | None,
+        queueing: Queueing | None,
+    ) -> OpenOp | None:
         """An operation is about to be issued. Returns its record, or None if it is of no interest.
 
-        ``group_channel`` is the channel of the group's collectives on the operation's device. If
-        this raises, the operation is not issued.
+        ``caller`` is the innermost Python frame outside the tap. ``queueing`` is given if the
+        operation will run on a device's stream. If this raises, the operation is not issued.
         """
 
     def captured(self, group: Group) -> None:
@@ -120,10 +131,24 @@ def install() -> None:
 def _make_kernel(operator: internals.Operator) -> Callable[..., Any]:
     """Return the kernel that reports each call of an operator, and passes it on to the backend."""
     name = operator.name
-    redispatch = operator.overload.redispatch
+    redispatch = internals.redispatcher_of(operator)
     layout = Layout(name, operator.argument_names)
     group_index = operator.argument_names.index("process_group")
     ddp_may_act_on_it = name in _OPERATORS_THAT_DDP_ACTS_ON
+    known_routes: dict[tuple[Group | None, Hashable], Route] = {}
+
+    def learn_route(
+        args: tuple[Any, ...], process_group: dist.ProcessGroup, outline: Hashable | None
+    ) -> Route:
+        if name not in KNOWN_OPERATORS:
+            _warn_of_unknown_operator(name)
+        group = groups.describe(process_group)
+        route = routes.trace(layout, args, group, process_group)
+        if outline is not None and group.ranks:
+            if len(known_routes) >= _MAX_ROUTES:
+                known_routes.clear()
+            known_routes[group, outline] = route
+        return route
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(redispatch, keyset & internals.KEYS_AFTER_TAP, *args, **kwargs)
@@ -131,32 +156,24 @@ def _make_kernel(operator: internals.Operator) -> Callable[..., Any]:
             return run()
         if keyset.has(internals.META_KEY):
             return run()  # Meta tensors have no data, so nothing goes to a peer.
-        if name not in KNOWN_OPERATORS:
-            _warn_of_unknown_operator(name)
 
-        # The group and the channel are looked up here, which saves two calls once they are known.
         process_group = internals.unbox_group(args[group_index])
-        group = groups.by_id.get(id(process_group))
-        if group is None:
-            group = groups.describe(process_group)
-        request = layout.read(args, group.group_rank)
-        device_type = request.call.device
-        group_channel = group.channels.get(device_type)
-        if group_channel is None:
-            group_channel = groups.channel_for(group, process_group, device_type)
+        tensors, outline = layout.outline(args)
+        route = known_routes.get((groups.by_id.get(id(process_group)), outline))
+        if route is None:
+            route = learn_route(args, process_group, outline)
 
         # The dispatcher is C++, so the frame before this one is the Python code that called it.
-        caller = None
-        if ddp_may_act_on_it or request.device is not None:
-            caller = sys._getframe().f_back
-            while detour and caller and frames.module_of(caller).startswith("collsafe._respawn"):
-                caller = caller.f_back
+        caller = sys._getframe().f_back
+        while detour and caller and frames.module_of(caller).startswith("collsafe._respawn"):
+            caller = caller.f_back
 
-        if request.device is not None and devices.is_queued(device_type, group_channel.backend):
-            if devices.is_capturing(request.device):
-                _report_capture(group)
+        how_queued = None
+        if route.queued_on is not None:
+            if devices.is_capturing(route.queued_on):
+                _report_capture(route.group)
                 return run()
-            queueing.mark_as_queued(request, group, process_group, caller)
+            how_queued = queueing.describe(route, process_group, caller)
 
         # DDP's C++ would go on to build its buckets from filler before Python had a chance to
         # raise. So the tap waits for the operation itself, where it can.
@@ -166,16 +183,21 @@ def _make_kernel(operator: internals.Operator) -> Callable[..., Any]:
             wait_here = internals.is_ddp_acting_on_result(module_name, caller.f_code.co_name)
 
         if next_inputs:
-            request.inputs[0].copy_(torch.tensor(next_inputs.pop(0)))
+            tensors[0].copy_(torch.tensor(next_inputs.pop(0)))
         if _trace.listeners:
-            return _issue_and_trace(group, group_channel, request, run, wait_here)
-        return _issue(group, group_channel, request, run, wait_here)
+            return _issue_and_trace(route, tensors, caller, how_queued, run, wait_here)
+        return _issue(route, tensors, caller, how_queued, run, wait_here)
 
     return internals.never_compiled(kernel)
 
 
 def _issue(
-    group: Group, group_channel: Channel, request: Request, run: Callable[[], Any], wait_here: bool
+    route: Route,
+    tensors: list[torch.Tensor],
+    caller: FrameType | None,
+    how_queued: Queueing | None,
+    run: Callable[[], Any],
+    wait_here: bool,
 ) -> Any:
     """Issue an operation by calling ``run``, tell the observer, and return what ``run`` returns.
 
@@ -185,9 +207,10 @@ def _issue(
     if current_observer is None:
         return run()
     if contacts.listeners and not current_observer.is_filling():
+        request = _request_of(route, tensors)
         for listener in contacts.listeners:
-            listener.before_operation(group.ranks, request)
-    open_op = current_observer.issuing(group, group_channel, request)
+            listener.before_operation(route.group.ranks, request)
+    open_op = current_observer.issuing(route, tensors, caller, how_queued)
     if open_op is None:
         return run()
 
@@ -199,21 +222,27 @@ def _issue(
     work = _work_in(result)
     current_observer.issued(open_op, work)
 
-    if wait_here and group_channel.backend == "gloo" and work is not None:
+    if wait_here and route.group_channel.backend == "gloo" and work is not None:
         work.wait()
     return result
 
 
 def _issue_and_trace(
-    group: Group, group_channel: Channel, request: Request, run: Callable[[], Any], wait_here: bool
+    route: Route,
+    tensors: list[torch.Tensor],
+    caller: FrameType | None,
+    how_queued: Queueing | None,
+    run: Callable[[], Any],
+    wait_here: bool,
 ) -> Any:
     """Like ``_issue``, with an event before and after for listeners such as fault injection."""
     current_observer = observer
     is_collsafes = current_observer is not None and current_observer.is_filling()
+    request = _request_of(route, tensors)
     kind = request.call.kind
     _trace.emit(_trace.Collective(kind, request.inputs, is_issued=False, is_collsafes=is_collsafes))
 
-    result = _issue(group, group_channel, request, run, wait_here)
+    result = _issue(route, tensors, caller, how_queued, run, wait_here)
 
     is_collective = request.peer == NOBODY
     work = _work_in(result) if is_collective else None
@@ -225,10 +254,16 @@ def _issue_and_trace(
     return result
 
 
+def _request_of(route: Route, tensors: list[torch.Tensor]) -> Request:
+    """Return what listeners are told of an operation."""
+    written = () if route.written is None else tensors[route.written]
+    return Request(route.call, tensors[: route.input_count], written, route.peer, route.tag)
+
+
 def _work_in(result: object) -> dist.Work | None:
     """Return the work in an operator's result. It comes alone, last in a tuple, or not at all."""
-    boxed = result[-1] if isinstance(result, tuple) else result
-    if isinstance(boxed, torch.ScriptObject):
+    boxed = result[-1] if type(result) is tuple else result
+    if type(boxed) is torch.ScriptObject:
         return internals.unbox_work(boxed)
     return None
 
@@ -267,7 +302,7 @@ def _wrap_wait(original: Callable[..., bool]) -> Callable[..., bool]:
             return original(self, *args, **kwargs)
 
         # The only argument is the timeout, and zero means none.
-        has_timeout = any((*args, *kwargs.values()))
+        has_timeout = any((*args, *kwargs.values())) if args or kwargs else False
         open_op = current_observer.waiting(self, has_timeout)
         try:
             result = original(self, *args, **kwargs)
@@ -303,8 +338,8 @@ def _wrap_group_creation(original: Callable[..., Any]) -> Callable[..., Any]:
 
         if dist.get_rank() not in participants.ranks:
             return run()
-        channel = Channel(participants.name, NEW_GROUP)
-        return _issue(participants, channel, Request(call), run, wait_here=False)
+        route = Route(call, participants, Channel(participants.name, NEW_GROUP), is_blocking=True)
+        return _issue(route, [], sys._getframe(1), None, run, wait_here=False)
 
     return internals.never_compiled(make_group)
 

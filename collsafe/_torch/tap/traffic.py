@@ -13,26 +13,16 @@ Nothing here touches a device under the job's lock, since that blocks if the lau
 
 from __future__ import annotations
 
-import sys
+import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import FrameType
 
 import torch
 import torch.distributed as dist
 
 from collsafe import _trace
-from collsafe._protocol.ledger import Ledger
-from collsafe._protocol.ops import (
-    ANY_SOURCE,
-    BLOCKING,
-    NO_PURPOSE,
-    NOBODY,
-    Channel,
-    Op,
-    Purpose,
-    describe,
-)
+from collsafe._protocol.ops import ANY_SOURCE, NOBODY, Channel, Op, describe
 from collsafe._protocol.text import clip
 from collsafe._runtime.cpython import frames
 from collsafe._runtime.link_errors import link_error
@@ -40,24 +30,18 @@ from collsafe._runtime.thread_state import ThreadState
 from collsafe._torch import internals
 from collsafe._torch.device import devices
 from collsafe._torch.groups import Group
-from collsafe._torch.tap import strict_mode
-from collsafe._torch.tap.calls import Request
+from collsafe._torch.tap import origins, streams, strict_mode
 from collsafe._torch.tap.open_ops import Batch, OpenOp, QueuedOp
+from collsafe._torch.tap.queueing import Queueing
 from collsafe._torch.tap.records import ProcessRecord, TeamRecord
+from collsafe._torch.tap.routes import Route
 
 __protected__ = True
 __may_wait_for_device__ = True
 
-_SAME_RESULT_ON_ALL_RANKS = ("allreduce_", "allreduce_coalesced_", "sparse_allreduce", "broadcast_")
 _MAX_THREAD_NAME_LENGTH = 100
 
-
-def _no_purpose(frame: FrameType | None) -> Purpose:
-    return NO_PURPOSE
-
-
-purpose_of: Callable[[FrameType | None], Purpose] = _no_purpose
-"""Reads from a stack which parameters a collective serves. Code that knows frameworks sets it."""
+_address_of = operator.methodcaller("data_ptr")
 
 
 class Traffic:
@@ -66,6 +50,8 @@ class Traffic:
     def __init__(self, process: ProcessRecord) -> None:
         self.process = process
         self._job = process.job
+        self._backward_site = (internals.NO_BACKWARD, "")
+        """The latest backward pass in a thread of autograd's, and the line that waits for it."""
 
     def is_filling(self) -> bool:
         ident = threading.get_ident()
@@ -76,138 +62,164 @@ class Traffic:
 
     # Before an operation is issued
 
-    def issuing(self, group: Group, group_channel: Channel, request: Request) -> OpenOp | None:
+    def issuing(
+        self,
+        route: Route,
+        tensors: list[torch.Tensor],
+        caller: FrameType | None,
+        queueing: Queueing | None,
+    ) -> OpenOp | None:
         """Record an operation, or raise if it must not be issued. None means that no team owns it.
 
         This runs for every operation, so the usual case is in one piece.
         """
         process = self.process
         job = self._job
-        call = request.call
-        ident = threading.get_ident()
         if process.world() is not dist.group.WORLD:
             return None  # The default group has been made anew, and the monitor has yet to notice.
 
-        # Find the teams that own the operation. The usual case needs no call of ``claim``.
-        owners = []
-        ledgers = []
-        for record in process.teams:
-            is_usual_case = ident == record.team.thread.ident and not record.shared
-            if is_usual_case or record.claim(group_channel, ident):
-                owners.append(record)
-                ledgers.append(record.ledger)
-        if len(owners) < len(process.teams):
-            process.unseen_groups.add(group.name)
+        # Usually all teams own the operation, since it comes from their thread.
+        ident = threading.get_ident()
+        owners = process.teams
+        for record in owners:
+            if ident != record.team.thread.ident or record.shared:
+                owners = self._owners_of(route, ident)
+                break
         if not owners:
-            if request.peer == NOBODY and not frames.is_native(threading.current_thread()):
-                process.background.note(group, call, frames.site(sys._getframe(1)))
+            if route.peer == NOBODY and not frames.is_native(threading.current_thread()):
+                process.background.note(route.group, route.call, frames.site(caller))
             return None
         thread = owners[0].team.thread
 
-        channel = group_channel
-        if request.peer != NOBODY:
-            channel = _message_channel(group, group_channel, request, job.rank)
-
-        # Describe the operation. The searches for its site and its purpose both go up the stack,
-        # and skip this frame and that of ``tap._issue``.
-        caller = sys._getframe(2)
-        site = frames.site(caller)
-        op = Op(call, site)
-        if ident != thread.ident:
-            _note_other_thread(op, thread)
+        # Describe the operation.
+        site, purpose = origins.find(caller)
+        op = Op(route.call if queueing is None else queueing.call, site)
+        op.purpose = purpose
         op.pending = True
-        op.queued = request.queued
+        op.queued = queueing is not None
+        op.writes_state = route.writes_parameter
         op.in_backward = internals.backward_id() != internals.NO_BACKWARD
-        op.purpose = purpose_of(caller)
+        if ident != thread.ident:
+            self._note_other_thread(op, thread)
+        channel = route.group_channel
+        if route.peer != NOBODY:
+            channel = _message_channel(route, job.rank)
 
         # Note where its result lands, which is where filler would land.
-        addresses = []
-        for tensor in request.written:
-            if issubclass(type(tensor), torch.nn.Parameter):
-                op.writes_state = True
-            if tensor.layout is torch.strided:
-                addresses.append(tensor.data_ptr())
+        written = () if route.written is None else tensors[route.written]
+        if route.is_strided:
+            addresses = tuple(map(_address_of, written))
+        else:
+            addresses = _addresses_of_strided(written)
 
         # Tell the open blocks. The list is copied, since it may be another thread's.
         is_strict = job.is_strict
-        alike_on = group.ranks if call.kind in _SAME_RESULT_ON_ALL_RANKS else ()
         for block in thread.blocks[:]:
             is_strict |= block.strict
-            if block.state.discards and (request.written or alike_on):
+            if block.state.discards and (written or route.alike_on):
                 # A broadcast's root writes nothing, but its input is what all ranks then have.
-                block.state.wrote(request.written or request.inputs, alike_on)
+                block.state.wrote(written or tensors, route.alike_on)
         if is_strict:
-            strict_mode.check(owners, group, channel, op)
+            strict_mode.check(owners, route.group, channel, op)
 
         open_op: OpenOp
-        if request.queued:
-            open_op = self._make_queued(op, channel, group, ledgers, addresses, request, thread)
+        if queueing is None:
+            open_op = OpenOp(op, channel, route.group, owners, addresses)
         else:
-            open_op = OpenOp(op, channel, group, ledgers, tuple(addresses))
+            open_op = self._make_queued(op, channel, route, owners, addresses, queueing)
         try:
-            self._admit(open_op, owners, ident)
+            self._admit(open_op, owners, route.is_blocking)
         except BaseException:
             strict_mode.withdraw(process, open_op, refused=None)
             raise
         return open_op
 
+    def _owners_of(self, route: Route, ident: int) -> tuple[TeamRecord, ...]:
+        """Return the teams that own an operation of the calling thread's."""
+        teams = self.process.teams
+        owners = tuple([record for record in teams if record.claim(route.group_channel, ident)])
+        if len(owners) < len(teams):
+            self.process.unseen_groups.add(route.group.name)
+        return owners
+
+    def _note_other_thread(self, op: Op, thread: ThreadState) -> None:
+        """Complete the record of an operation that this thread issues in place of ``thread``."""
+        issuer = threading.current_thread()
+        if not frames.is_native(issuer):
+            op.thread = clip(issuer.name, _MAX_THREAD_NAME_LENGTH)
+        elif not op.site:
+            # Autograd's thread has none of the user's frames, so take the line that waits for it.
+            # That line is the same throughout a backward pass.
+            backward_id = internals.backward_id()
+            known_id, site = self._backward_site
+            if backward_id != known_id or not op.in_backward:
+                site = frames.site(frames.of_thread(thread.ident))
+                self._backward_site = (backward_id, site)
+            op.site = site
+
     def _make_queued(
         self,
         op: Op,
         channel: Channel,
-        group: Group,
-        ledgers: list[Ledger],
-        addresses: Sequence[int],
-        request: Request,
-        thread: ThreadState,
+        route: Route,
+        owners: Sequence[TeamRecord],
+        addresses: tuple[int, ...],
+        queueing: Queueing,
     ) -> QueuedOp:
         """Make the record of an operation on a device, and mark its start on the current stream."""
-        device = request.device
-        if request.call.kind == "barrier":
+        device = route.queued_on
+        if op.call.kind == "barrier":
             # A barrier's tensor is a dummy. It is on the current device, even if the program never
             # chose that device.
             device = self.process.backlog.device or device
         assert device is not None
 
-        innermost = thread.blocks[-1:]  # Read in one step, since the list may be another thread's.
+        # Read in one step, since the list may be another thread's.
+        innermost = owners[0].team.thread.blocks[-1:]
         timeout = innermost[0].timeout if innermost else self._job.ambient_timeout
         return QueuedOp(
             op,
             channel,
-            group,
-            ledgers,
-            tuple(addresses),
+            route.group,
+            owners,
+            addresses,
             device=device,
-            start_event=devices.current_stream(device).record_event(),
+            start_event=streams.current(device).record_event(),
             block_timeout=timeout,
-            batch=request.batch,
-            by_python=request.by_python,
+            batch=queueing.batch,
+            by_python=queueing.by_python,
         )
 
-    def _admit(self, open_op: OpenOp, owners: list[TeamRecord], ident: int) -> None:
+    def _admit(self, open_op: OpenOp, owners: Sequence[TeamRecord], is_blocking: bool) -> None:
         """Enter an operation in its teams' ledgers, or raise if one of the teams is frozen."""
         process = self.process
         job = self._job
         op = open_op.op
         with job.lock:
             for record in owners:
-                block_exit = record.machine.exit
-                # ``level`` is 0 unless a block has failed. A frozen team may still issue stand-ins.
-                is_frozen = block_exit.level and block_exit.is_frozen
-                if job.state.aborted or (is_frozen and not record.is_filling(ident)):
-                    raise job.stop(record.team.thread, f"stopped before {describe(op)}")
+                # ``level`` is 0 unless a block has failed.
+                if record.machine.exit.level or job.state.aborted:
+                    self._stop_if_frozen(record, op)
 
             op.order = process.order
             process.order += 1
-            if isinstance(open_op, QueuedOp):
+            if type(open_op) is QueuedOp:
                 process.backlog.add(open_op)
             for record in owners:
                 record.add(open_op)
             process.open_ops.being_issued.add(open_op)
-            if op.call.kind in BLOCKING:
+            if is_blocking:
                 self._begin_wait(open_op)
             if _trace.listeners:
                 _trace.emit(_trace.Recorded(op.order))
+
+    def _stop_if_frozen(self, record: TeamRecord, op: Op) -> None:
+        """Raise if a team must not issue the operation. Call it with the job's lock."""
+        job = self._job
+        # A frozen team may still issue stand-ins.
+        is_barred = record.machine.exit.is_frozen and not record.is_filling(threading.get_ident())
+        if is_barred or job.state.aborted:
+            raise job.stop(record.team.thread, f"stopped before {describe(op)}")
 
     # After it was issued
 
@@ -259,7 +271,7 @@ class Traffic:
 
     def _note_join(self, queued_ops: Sequence[QueuedOp]) -> None:
         """All that is queued on the current stream from now on comes after these operations."""
-        stream = devices.current_stream(queued_ops[0].device)
+        stream = streams.current(queued_ops[0].device)
         end_event = stream.record_event()
         with self._job.lock:
             self.process.backlog.joined(queued_ops, stream, end_event)
@@ -269,8 +281,10 @@ class Traffic:
     def waiting(self, work: dist.Work, has_timeout: bool) -> OpenOp | None:
         process = self.process
         with self._job.lock:
-            queued_ops = process.backlog.find(work)
-            open_op = queued_ops[0] if queued_ops else process.open_ops.find(work)
+            open_op = process.open_ops.find(work)
+            queued_ops = process.backlog.find(work) if open_op is None else ()
+            if queued_ops:
+                open_op = queued_ops[0]
             self._stop_if_exposed(open_op, is_about_to_wait=True)
             if open_op is None:
                 return None
@@ -326,15 +340,14 @@ class Traffic:
         ``open_op`` is the operation that the thread waits for, if that is known.
         """
         job = self._job
-        ident = threading.get_ident()
         for record in self.process.teams:
             thread = record.team.thread
             block_exit = record.machine.exit
-            if not job.state.aborted:
-                if not (block_exit.is_exposed or thread.unwound):
-                    continue  # The healthy case.
-                if record.is_filling(ident):
-                    continue
+            if not (block_exit.is_exposed or thread.unwound or job.state.aborted):
+                continue  # The healthy case.
+            ident = threading.get_ident()
+            if record.is_filling(ident) and not job.state.aborted:
+                continue
 
             is_teams_op = open_op is not None and record.owns(open_op)
             may_read_filler = block_exit.is_exposed and (is_teams_op or thread.ident == ident)
@@ -349,25 +362,21 @@ class Traffic:
                 raise job.stop(thread, place)
 
 
-def _note_other_thread(op: Op, thread: ThreadState) -> None:
-    """Complete the record of an operation that the calling thread issues in place of ``thread``."""
-    issuer = threading.current_thread()
-    if not frames.is_native(issuer):
-        op.thread = clip(issuer.name, _MAX_THREAD_NAME_LENGTH)
-    elif not op.site:
-        # Autograd's thread has none of the user's frames, so take the line that waits for it.
-        op.site = frames.site(frames.of_thread(thread.ident))
+def _addresses_of_strided(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    return tuple([tensor.data_ptr() for tensor in tensors if tensor.layout is torch.strided])
 
 
-def _message_channel(group: Group, group_channel: Channel, request: Request, rank: int) -> Channel:
+def _message_channel(route: Route, rank: int) -> Channel:
     """Return the channel of a send or receive. ``rank`` is the global rank of this process."""
-    if request.peer == ANY_SOURCE:
+    group = route.group
+    if route.peer == ANY_SOURCE:
         peer = ANY_SOURCE
-    elif 0 <= request.peer < len(group.ranks):
-        peer = group.ranks[request.peer]
+    elif 0 <= route.peer < len(group.ranks):
+        peer = group.ranks[route.peer]
     else:
-        return group_channel  # There is no such peer, and torch is about to refuse the operation.
+        return route.group_channel  # There is no such peer, and torch is about to refuse the call.
 
-    if request.call.kind == "send":
-        return Channel(group.name, group_channel.backend, rank, peer, request.tag)
-    return Channel(group.name, group_channel.backend, peer, rank, request.tag)
+    backend = route.group_channel.backend
+    if route.call.kind == "send":
+        return Channel(group.name, backend, rank, peer, route.tag)
+    return Channel(group.name, backend, peer, rank, route.tag)
