@@ -24,6 +24,7 @@ from collsafe.replicas import check_replicas
 from collsafe.rescues import rescue
 from collsafe.retries import attempts
 from collsafe.spikes import check_spike
+from collsafe.stepping import steps
 from collsafe.watchdog import Watchdog
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "reduce_metrics",
     "replay",
     "rescue",
+    "steps",
     "together",
 ]
 

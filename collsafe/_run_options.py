@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Literal
 
-    Kind = Literal["SWITCH", "DURATION", "DIR", "ERRORS", "SIGNALS"]
+    Kind = Literal["SWITCH", "DURATION", "DIR", "ERRORS", "SIGNALS", "N"]
 
 
 class RunOption:
@@ -41,6 +41,9 @@ class RunOption:
         """The variable's value. Empty if it is not set."""
         return os.environ.get(self.variable, "").strip()
 
+
+RESPAWN = RunOption("respawn", "N", help="replace a rank that dies or is stuck, up to N times")
+SPARE = RunOption("spare", "SWITCH", help="keep a process ready for --respawn beside each rank")
 
 OPTIONS = (
     RunOption(
@@ -73,6 +76,8 @@ OPTIONS = (
         help="save the batch of a step that fails in this folder, for collsafe.replay",
         own_loop="with collsafe.agreed(model, {}) as step: step.note(batch)",
     ),
+    RESPAWN,
+    SPARE,
     RunOption("journal", "DIR", help="record every incident in this folder"),
     RunOption("timeout", "DURATION", help="how long ranks may wait without progress"),
     RunOption("strict", "SWITCH", help="compare each collective with the peers' before it runs"),

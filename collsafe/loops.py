@@ -135,6 +135,20 @@ def _checked_scalar(key: object, value: Any) -> float:
     return float(number)
 
 
+def check_data(taker: str, iterable: object, pad: object) -> None:
+    """Raise ``TypeError`` for a bad argument of the function named ``taker``."""
+    if not (pad is None or isinstance(pad, bool) or callable(pad)):
+        raise TypeError(
+            "pad is None, True, False or a function that makes an item, "
+            f"not a {type(pad).__name__}."
+        )
+    if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
+        raise TypeError(
+            f"{taker} takes an iterable first, not {type(iterable).__name__}: "
+            f"{taker}(loader, target)"
+        )
+
+
 class together(Generic[_T]):
     """Yields the items of ``iterable`` in step with the other ranks, however many each has. Every
     rank must loop over it.
@@ -173,16 +187,7 @@ class together(Generic[_T]):
         stop_on: int | Iterable[int] = (),
         pad: bool | Callable[[], _T] | None = None,
     ) -> None:
-        if not (pad is None or isinstance(pad, bool) or callable(pad)):
-            raise TypeError(
-                "pad is None, True, False or a function that makes an item, "
-                f"not a {type(pad).__name__}."
-            )
-        if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
-            raise TypeError(
-                f"together takes an iterable first, not {type(iterable).__name__}: "
-                "together(loader, target)"
-            )
+        check_data("together", iterable, pad)
         self._iterable = iterable
         self._target = target
         self._stop_on = signals.checked(stop_on)

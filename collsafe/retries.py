@@ -6,18 +6,17 @@ import contextlib
 import dataclasses
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
-from collsafe import _settings
 from collsafe._batches.pieces import Cut, Size
-from collsafe._kept.notes import Notes, Origin
-from collsafe._recovery.block import StepBlock
+from collsafe._kept.notes import Origin
 from collsafe._recovery.options import Scope, StepOptions, checked_options
 from collsafe._recovery.policy import DEFAULT_TRIES, ErrorClasses, Kinds
-from collsafe._recovery.retrying.splitting import Splitter, refuse_loop_over_iterator
-from collsafe._recovery.retrying.tries import RetryStyle, Tries
+from collsafe._recovery.retrying.series import Go, Series
+from collsafe._recovery.retrying.splitting import refuse_loop_over_iterator
+from collsafe._recovery.retrying.tries import RetryStyle
 from collsafe._recovery.statement import refuse_function
 from collsafe._recovery.step import Step
 from collsafe.blocks import agreed
@@ -37,12 +36,12 @@ class Attempt(Step):
             attempts, which share its number. See ``attempts``.
     """
 
-    def __init__(self, block: StepBlock, splitter: Splitter, notes: Notes | None) -> None:
+    def __init__(self, go: Go) -> None:
         super().__init__()
-        self._notes = notes
-        self.number = block.try_number
-        self._block = block
-        self._splitter = splitter
+        self._notes = go.notes
+        self.number = go.block.try_number
+        self._block = go.block
+        self._splitter = go.splitter
 
     def __enter__(self) -> Attempt:
         caller = sys._getframe(1)
@@ -142,6 +141,16 @@ def attempts(
         TypeError, ValueError: An option is bad. The error names it.
     """
     # This function is no generator, so that a bad option is refused here and not in the loop.
+    step_options, style = checked_retry_options("attempts", retry, tries, exact, options)
+    # A function as the target means ``@attempts`` used as a decorator, which would guard nothing.
+    refuse_function(target)
+    return _attempts(target, step_options._replace(checks_earlier_gradients=True), style)
+
+
+def checked_retry_options(
+    taker: str, retry: Kinds, tries: int, exact: bool, options: Mapping[str, Any]
+) -> tuple[StepOptions, RetryStyle]:
+    """``options`` are those of ``agreed``. ``taker`` is the function that was given them all."""
     retried_classes = ErrorClasses.checked(retry, "retry")
     if isinstance(tries, bool) or not isinstance(tries, int) or not 1 <= tries <= _MAX_TRIES:
         raise ValueError(f"tries must be a whole number from 1 to {_MAX_TRIES}, not {tries!r}.")
@@ -149,33 +158,16 @@ def attempts(
         raise TypeError(f"exact is True or False, not {exact!r}.")
     unknown = options.keys() - _OPTIONS_OF_AGREED
     if unknown:
+        own = "retry, tries, exact" + (", epochs, stop_on, pad" if taker == "steps" else "")
         raise TypeError(
-            f"attempts has no option {min(unknown)!r}. "
-            f"It takes retry, tries, exact, {', '.join(_OPTIONS_OF_AGREED)}."
+            f"{taker} has no option {min(unknown)!r}. "
+            f"It takes {own}, {', '.join(_OPTIONS_OF_AGREED)}."
         )
-    # A function as the target means ``@attempts`` used as a decorator, which would guard nothing.
-    refuse_function(target)
     step_options = checked_options(Scope.STEP, **options)
     policy = dataclasses.replace(step_options.policy, retry=retried_classes, tries=tries)
-    return _attempts(target, step_options._replace(policy=policy), RetryStyle(is_exact=exact))
+    return step_options._replace(policy=policy), RetryStyle(is_exact=exact)
 
 
 def _attempts(target: object, options: StepOptions, style: RetryStyle) -> Iterator[Attempt]:
-    splitter = Splitter()
-    tries = Tries(style, splitter.check_all_pieces_ran)
-    notes = Notes() if options.keep or _settings.read().keep else None
-    options = options._replace(
-        notes=notes,
-        checks_earlier_gradients=True,
-        before_update=splitter.check_complete,
-        before_exit=splitter.end_run,
-    )
-    with contextlib.closing(tries.blocks(target, options)) as blocks:
-        for block in blocks:
-            splitter.begin_run(tries.runner)
-            if notes is not None:
-                notes.begin_run()
-            yield Attempt(block, splitter, notes)
-    if notes is not None:
-        notes.clear()  # The program may hold on to the last attempt.
-    tries.log_advice()
+    with contextlib.closing(Series(style).goes(target, options)) as goes:
+        yield from map(Attempt, goes)

@@ -48,7 +48,7 @@ def no_earlier_skips():
     """Blocks without a target count their skips in a row together, so one test's would add up."""
     skips = sys.modules.get("collsafe._recovery.skips")
     if skips is not None:
-        skips._counts.clear()
+        skips.forget()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -12,7 +12,7 @@ from collsafe._runtime.cpython.interrupt import is_protected
 
 ROOT = Path(__file__).parent.parent
 PUBLIC_MODULES = ["blocks", "finite", "loops", "replicas", "rescues", "retries", "watchdog"]
-PUBLIC_MODULES += ["replays", "spikes"]
+PUBLIC_MODULES += ["replays", "spikes", "stepping"]
 
 # Each part of the package, with the parts that it stands on. It may import those, and whatever
 # they may import. A file belongs to the part with the longest name that its own begins with.
@@ -26,7 +26,9 @@ STANDS_ON = {
     "integrations._transformers": ["integrations._shared"],
     "integrations._lightning": ["integrations._shared"],
     "integrations._shared": ["public"],
-    "public": ["_uneven"],
+    "public": ["_course"],
+    "_course": ["_respawn"],
+    "_respawn": ["_uneven"],
     "_uneven": ["_recovery"],
     "_recovery": ["_kept", "_checks"],
     "_kept": ["_step"],
@@ -43,7 +45,8 @@ STANDS_ON = {
     "_torch": ["_store"],
     "_store": ["_runtime"],
     "_batches": ["_runtime"],
-    "_runtime": ["_runtime.cpython", "_protocol.diagnosis", "_settings"],
+    "_runtime": ["_runtime.cpython", "_protocol.membership", "_settings"],
+    "_protocol.membership": ["_protocol.diagnosis"],
     "_runtime.cpython": ["_protocol"],
     "_settings": ["_protocol", "_runtime.launchers", "_run_options"],
     "_run_options": [],
@@ -206,7 +209,10 @@ def test_only_one_file_installs_signal_handlers():
         if not is_within(module, "cli", "testing")  # They start processes of their own.
         if CHANGING_HOW_SIGNALS_ARE_TAKEN.intersection(dotted_names(module))
     }
-    assert installing == {"_runtime.signals.handlers"}
+    assert installing == {
+        "_runtime.signals.handlers",
+        "_runtime.signals.relay",  # A supervisor runs none of the program's code.
+    }
 
 
 def declared_protection(module):

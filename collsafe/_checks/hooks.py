@@ -159,7 +159,9 @@ class _Checks:
         count = _Count(next(_optimizer_numbers), torch.autograd._get_sequence_nr())
         self._counts[optimizer] = count
         self._optimizer_count += 1
-        if self._optimizer_count > _MAX_TRAINEES:
+        job = self._job and self._job()
+        # After a replacement the ranks no longer count their updates alike.
+        if self._optimizer_count > _MAX_TRAINEES or (job and job.generation):
             return count
         with readings.unobserved():
             model = Model(optimizer, has_peers=self._job is not None)

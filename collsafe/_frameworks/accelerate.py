@@ -101,6 +101,17 @@ class Accelerate(Driver):
             return [engine_wrapper.engine]
         return [*self.driver._models, *self.driver._optimizers]
 
+    def other_state(self) -> list[object]:
+        scalers = [] if self.driver.scaler is None else [self.driver.scaler]
+        return [*self.driver._schedulers, *scalers, *self.driver._custom_objects]
+
+    def count(self) -> tuple[int, bool]:
+        return self.driver.step, self.driver.gradient_state.sync_gradients
+
+    def set_count(self, count: tuple[int, bool]) -> None:
+        self.driver.step, self.driver.gradient_state.sync_gradients = count
+        self._counts_at_exit[self.driver] = self.driver.step
+
     def limit(self) -> str:
         distributed_type = self.driver.distributed_type.name
         if distributed_type in _UNSUPPORTED_TYPES:

@@ -140,6 +140,45 @@ class Ddp(Framework):
     def set_sync_state(self, state: object) -> None:
         self.wrapper.require_forward_param_sync = state
 
+    # Going back to before several steps
+
+    _layout: tuple[bool, list[list[int]]] | None = None
+    """Whether the buckets had been rebuilt when their layout was last read, and that layout."""
+
+    def rewind_limit(self) -> str:
+        features = {
+            "static_graph": self.wrapper.static_graph,
+            "a communication hook that keeps state": self._hook_states(),
+        }
+        return self.limit(after_backward=True) or first_limit("DDP", features)
+
+    def settle(self) -> None:
+        ddp = self.wrapper
+        if not ddp._has_rebuilt_buckets and ddp.reducer._rebuild_buckets():
+            ddp._has_rebuilt_buckets = True
+
+    def place(self) -> object:
+        ddp = self.wrapper
+        # Reading the layout takes as much memory as the gradients do, if only for a moment.
+        if self._layout is None or self._layout[0] != ddp._has_rebuilt_buckets:
+            messages = [] if ddp.find_unused_parameters else _layout_messages(ddp)
+            self._layout = (ddp._has_rebuilt_buckets, messages)
+        return (*self._layout, ddp.require_forward_param_sync)
+
+    def forget_place(self) -> None:
+        self._layout = None
+
+    def return_to(self, place: Any) -> None:
+        ddp = self.wrapper
+        is_rebuilt, messages, ddp.require_forward_param_sync = place
+        ddp.reducer._reset_state()
+        if messages:
+            _rebuild_buckets(ddp, messages)
+        if not is_rebuilt:
+            ddp.reducer._reset_state()  # The next backward pass has yet to show the best order.
+        ddp._has_rebuilt_buckets = is_rebuilt
+        self._layout = (is_rebuilt, messages)
+
     # Putting a step back
 
     def save(self) -> None:
@@ -247,12 +286,15 @@ def _settle_buckets(ddp: Any) -> None:
         return
 
     reducer._reset_state()
-    reducer._push_all_rebuilt_params()  # Only so that this rank takes part in the rebuild.
-    tap.next_inputs.clear()
-    if is_first_rank:
-        tap.next_inputs.extend(_layout_messages(ddp))
+    _rebuild_buckets(ddp, _layout_messages(ddp) if is_first_rank else [])
+
+
+def _rebuild_buckets(ddp: Any, messages: list[list[int]]) -> None:
+    """Take part in a rebuild, after a reset. ``messages`` replace what this rank would send."""
+    ddp.reducer._push_all_rebuilt_params()
+    tap.next_inputs[:] = messages
     try:
-        reducer._rebuild_buckets()
+        ddp.reducer._rebuild_buckets()
     finally:
         tap.next_inputs.clear()
 

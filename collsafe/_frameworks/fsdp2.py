@@ -98,6 +98,16 @@ class Fsdp2(Framework):
             else:
                 yield partly_reduced
 
+    def rewind_limit(self) -> str:
+        return ""
+
+    def return_to(self, place: object) -> None:
+        self.release()
+
+    def drop_gradients(self) -> None:
+        self.release()
+        self.discard([BACKWARD])
+
     def release(self) -> None:
         # Versions of torch differ in which gradients their reset drops. So save them all, and put
         # them back afterwards.

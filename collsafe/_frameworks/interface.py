@@ -202,6 +202,28 @@ class Framework:
     def set_sync_state(self, state: object) -> None:
         """Go back to what ``sync_state`` has returned."""
 
+    # Going back to before several steps, or into the place of another process
+
+    def rewind_limit(self) -> str:
+        """Why that cannot be done exactly, or ""."""
+        return f"a model under {type(self.wrapper).__name__} has state that only its rank knows"
+
+    def settle(self) -> None:
+        """Do now what the wrapper has put off until its next forward pass. All ranks call it."""
+
+    def place(self) -> object:
+        """What ``return_to`` needs, as plain values. It is asked between passes, in every step."""
+        return None
+
+    def forget_place(self) -> None:
+        """A step has failed, so that nothing which ``place`` has cached holds any more."""
+
+    def return_to(self, place: Any) -> None:
+        """Bring the wrapper to a ``place``, from wherever it is. All ranks call it."""
+
+    def drop_gradients(self) -> None:
+        """Drop those that ``gradients`` gives."""
+
     # In a step
 
     def save(self) -> None:
@@ -297,6 +319,18 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def members(self) -> list[object]:
         """The driver's models and optimizers. It may gain more while the block is open."""
+
+    @abc.abstractmethod
+    def other_state(self) -> list[object]:
+        """What else it would put into a checkpoint, such as schedulers."""
+
+    @abc.abstractmethod
+    def count(self) -> Any:
+        """Where it is in its window, as plain values."""
+
+    @abc.abstractmethod
+    def set_count(self, count: Any) -> None:
+        """Go back to what ``count`` has returned."""
 
     @abc.abstractmethod
     def limit(self) -> str:

@@ -33,6 +33,13 @@ class Endings:
         self._watch = watch
         self._woken_pid = os.getpid()
         self._ended_pid: int | None = None
+        watch.on_becoming_worker = self._move_to_this_process
+
+    def _move_to_this_process(self) -> None:
+        """The program goes on in this child, and its parent has become a supervisor."""
+        if self._ended_pid == self._woken_pid:
+            self._ended_pid = os.getpid()
+        self._woken_pid = os.getpid()
 
     def _is_news(self) -> bool:
         """Whether the end is yet to be told. A forked child must not speak for its parent."""

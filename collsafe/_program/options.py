@@ -9,6 +9,8 @@ from collsafe import _run_options, _settings
 from collsafe._run_options import RunOption
 from collsafe.integrations._shared import names
 
+_MAX_DIGITS = 9
+
 
 def parse(option: RunOption, text: str, source: str) -> Any:
     """The value that ``text`` stands for. Errors stay names, so that torch is not imported.
@@ -22,11 +24,28 @@ def parse(option: RunOption, text: str, source: str) -> Any:
         return _settings.duration(text, source)
     if option.kind == "DIR":
         return _settings.folder(text, source)
+    if option.kind == "N":
+        return _count(text, source)
     if text.lower() in _settings.OFF:
         return ()
     if option.kind == "ERRORS":
         return tuple(names.checked_error_names(text, source))
     return names.checked_signals(text, source)
+
+
+def _count(text: str, source: str) -> int:
+    if text.lower() in _settings.OFF:
+        return 0
+    if not (text.isdecimal() and len(text) <= _MAX_DIGITS):
+        raise ValueError(f"{source} must be a whole number from 0, such as 5, not {text!r}.")
+    return int(text)
+
+
+def value_of(option: RunOption) -> Any:
+    """What ``parse`` gives for the option's variable. None if that is not set."""
+    if not option.text():
+        return None
+    return parse(option, option.text(), f"The environment variable {option.variable}")
 
 
 def for_guard(on_bad_value: Callable[[RunOption, ValueError], object]) -> dict[RunOption, Any]:
@@ -37,11 +56,8 @@ def for_guard(on_bad_value: Callable[[RunOption, ValueError], object]) -> dict[R
     """
     values = {}
     for option in _run_options.FOR_GUARD:
-        if not option.text():
-            continue
-        source = f"The environment variable {option.variable}"
         try:
-            values[option] = parse(option, option.text(), source)
+            values[option] = value_of(option)
         except ValueError as error:
             on_bad_value(option, error)
     return {option: value for option, value in values.items() if value}

@@ -54,7 +54,7 @@ def start() -> None:
     unwatched.warn_at_exit_of_first_process()
 
 
-def wake() -> Endings:
+def wake(is_importing_torch: bool = False) -> Endings:
     """Watch this process's program from now on, and return what is to be told of its end."""
     global _endings
     if _endings is not None:
@@ -70,6 +70,8 @@ def wake() -> Endings:
         _tripwires.pop().remove()
     if not settings.disable:
         _endings.hook_interpreter()
+        if is_importing_torch or "torch" not in sys.modules:
+            after_import("torch", watch.supervise)
         after_import("torch", watch.start_on_torch)
         after_import("mpi4py.MPI", watch.start_on_mpi)
     return _endings
@@ -81,7 +83,7 @@ def _on_torch() -> None:
     rank = os.environ.get("RANK")
     if rank and rank != os.environ.get(_TAKEN_RANK):
         os.environ[_TAKEN_RANK] = rank
-        wake()
+        wake(is_importing_torch=True)
     elif _endings is None and sys.modules["torch"].distributed.is_available():
         _tripwires.append(_Tripwire("init_process_group", wakes=True))
         _tripwires.append(_Tripwire("destroy_process_group", wakes=False))

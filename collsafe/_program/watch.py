@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import os
+import threading
+from collections.abc import Callable
 
-from collsafe import _checks, _trace
-from collsafe._program import unwatched
-from collsafe._runtime import status
+from collsafe import _checks, _run_options, _trace
+from collsafe._program import options, unwatched
+from collsafe._runtime import launchers, status
 
 
 class Watch:
@@ -22,6 +25,9 @@ class Watch:
         self._is_on_torch = False
         self._is_on_mpi = False
         self._joined_pid: int | None = None
+        self._is_alone: Callable[[], bool] = lambda: False
+        """Whether this process is a newcomer that has yet to meet its peers."""
+        self.on_becoming_worker: Callable[[], None] = lambda: None
 
     @property
     def is_rank(self) -> bool:
@@ -31,15 +37,35 @@ class Watch:
     def _note_joining(self) -> None:
         self._joined_pid = os.getpid()
         unwatched.drop_doubt()
-        status.join_alone()  # A group of one rank has no job that would answer for it.
+        if not self._is_alone():
+            status.join_alone()  # A group of one rank has no job that would answer for it.
         _trace.first_use()
         _checks.start()
+
+    def supervise(self) -> None:
+        """With ``--respawn``, become a rank's supervisor. The program goes on in its workers."""
+        budget = options.value_of(_run_options.RESPAWN)
+        place = launchers.launched_as()
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if not budget or place is None or place.size == 1 or not is_main_thread:
+            return
+        from collsafe._respawn import supervisor
+
+        # Its first optimizer imports this, which would take each newcomer a second or more.
+        importlib.import_module("torch._dynamo")
+        life = supervisor.take_over(place.rank, budget, bool(options.value_of(_run_options.SPARE)))
+        self.on_becoming_worker()
+
+        from collsafe._respawn import installing
+
+        member = installing.install(life, self._timeout, self._is_strict)
+        self._is_alone = lambda: member.is_alone
 
     def start_on_torch(self) -> None:
         from collsafe._backends import c10d
 
         self._is_on_torch = True
-        c10d.watch(self._timeout, self._is_strict)
+        c10d.watch(self._timeout, self._is_strict, self._is_alone)
 
         from collsafe._step.inventory import purposes
         from collsafe._torch import internals

@@ -63,6 +63,12 @@ and it only gets worse::
 
 A ``Fatal`` event stands outside the phases. It can come in any of them, and ends the job.
 
+Membership
+----------
+
+Under ``collsafe run --respawn``, a job that ends on a lost rank may only *pause*, and be followed
+by a new one in the same process. ``membership.py`` has the table for that.
+
 Rules for changing this file
 ----------------------------
 
@@ -225,6 +231,18 @@ class JobState:
         # Copies of ``health``. Every operation reads them, and an enum is slow to look up.
         self.aborted = False
         self.ended = False
+        self.is_paused = False
+        """Whether the job has ended, and another is expected to follow. See ``membership.py``."""
+
+    def pause(self, verdict: Verdict) -> None:
+        """End the job, in the hope that its lost ranks are replaced."""
+        self.is_paused = True
+        self.worsen(Health.ENDED, verdict)
+
+    def fail(self, verdict: Verdict) -> None:
+        """The job has paused in vain. ``verdict`` says why, and takes the place of the first."""
+        self.verdict = verdict
+        self.is_paused = False
 
     def worsen(self, health: Health, verdict: Verdict | None = None) -> bool:
         """Move on to ``health``, unless the job is that bad already. Returns whether it moved."""

@@ -125,6 +125,14 @@ LEASE = 60.0
 RENEW_LEASE = 5.0
 """How often the ranks that still use the store give its host a sign of life."""
 
+# Replacing a rank
+EVICTION_POLL = 0.5
+"""How often a supervisor asks whether its peers have found its worker stuck."""
+WORD_WAIT = 20.0
+"""How long a paused job waits for a supervisor to report a death, which may follow a core dump."""
+NEWCOMER_WAIT = 120.0
+"""The least time that ranks wait for a newcomer, beyond twice what their own start has taken."""
+
 # Ending
 ANNOUNCE_WAIT = 3.0
 """How long a rank tries to end the job through the log, before it ends its own part."""
@@ -226,6 +234,7 @@ ORDER = (
     (WORKER_WAIT + 4 * TICK, STATUS_STACKS_WAIT, "or a silent worker would hide all stacks"),
     (STATUS_STACKS_WAIT, STATUS_PATIENCE, "or a sound file system would seem to hang"),
     (3 * STATUS_INTERVAL, STATUS_LEASE, "or one slow write would make a rank pass for dead"),
+    (EVICTION_POLL + REPLY_WAIT, WORD_WAIT, "or a stuck rank would be given up before its end"),
     (RENEW_LEASE, LEASE, "or a rank that lives would lose its store"),
     (MPI_VOTE_SETTLED, MPI_FIRST_CALL, "so that the first call can prove a deadlock"),
     (MPI_SETTLED, GRACE, "so that a rank which nothing can release consents to the abort in time"),

@@ -111,6 +111,10 @@ class StepBlock:
         finally:
             del error  # This frame joins the traceback, and must not form a cycle with it.
 
+    @property
+    def may_retry(self) -> bool:
+        return bool(self._options.policy.retry)
+
     # Entering
 
     def open(self, caller: FrameType, step: Step | None) -> None:

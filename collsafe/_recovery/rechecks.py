@@ -55,6 +55,11 @@ _suspicions: weakref.WeakKeyDictionary[Any, _Suspicion] = weakref.WeakKeyDiction
 """The suspicions by team, since ranks may name different targets but leave its blocks together."""
 
 
+def forget() -> None:
+    """Call off the rechecks that are due. Every rank must call it at the same point."""
+    _suspicions.clear()
+
+
 def after_recovery(team: Team, tracked: TrackedStep, verdict: Verdict, how: str) -> None:
     """Start the rechecks for a step that was put back. ``how`` is "skipped" or "retried"."""
     if len(team.ranks) == 1 or REPLICATED not in verdict.facts:

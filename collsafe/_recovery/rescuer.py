@@ -34,7 +34,7 @@ from collsafe._recovery.saving import Condition, RescueInfo, Saved, SaveOutcome,
 from collsafe._recovery.sigterm import Sigterm
 from collsafe._runtime import ending, journal, signals
 from collsafe._runtime.block import Failed
-from collsafe._runtime.team import Agreement, Team
+from collsafe._runtime.team import Agreement, Team, present
 from collsafe._settings import log
 from collsafe._step.tracked_step import TrackedStep
 from collsafe._store.team import StoreTeam
@@ -116,8 +116,9 @@ class Rescuer:
         """Save if that can be done. Returns what the block is to raise."""
         team = self._team
         verdict = failed.verdict
-        if isinstance(team, Agreement):
-            timeout = team.job.lengthened(timeout)
+        working_team = present(team)
+        if isinstance(working_team, Agreement):
+            timeout = working_team.job.lengthened(timeout)
         limit = max(timing.LEAST_SAVE, timeout)
         if math.isinf(limit):
             limit = timing.TIMEOUT  # A save must end even if blocks never time out.
@@ -217,7 +218,8 @@ class Rescuer:
         team = self._team
         if verdict.problem is None:
             return team
-        is_aborted = isinstance(team, Agreement) and team.job.state.aborted
+        working_team = present(team)
+        is_aborted = isinstance(working_team, Agreement) and working_team.job.state.aborted
         if verdict.problem.can_save and not is_aborted:
             # The step could not be put back, so no block can be entered. But the groups work.
             return PlainTeam(None)
@@ -254,7 +256,7 @@ class Rescuer:
     def _save_by_election(
         self, verdict: Verdict, condition: Condition, limit: float
     ) -> SaveOutcome:
-        team = self._team
+        team = present(self._team)
         flaw = condition.flaw or self._missing_part(condition)
         access = team.access if isinstance(team, StoreTeam) else None
         with Election(self.token, team.rank, access) as election:

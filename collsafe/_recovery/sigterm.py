@@ -21,7 +21,7 @@ from collsafe._runtime import journal
 from collsafe._runtime.cpython.interrupt import interrupt
 from collsafe._runtime.signals import sigterm
 from collsafe._runtime.signals.loaders import WorkerShield
-from collsafe._runtime.team import Team
+from collsafe._runtime.team import Team, present
 from collsafe._store.team import StoreTeam
 
 __protected__ = True
@@ -69,7 +69,7 @@ class Sigterm:
 
     def _end_loop_first(self) -> None:
         """Runs in the signal's own thread. When it returns, the signal may end the process."""
-        team = self._team
+        team = present(self._team)
         grace = min(_settings.latest.grace, timing.GRACE)
         if isinstance(team, StoreTeam):
             team.end_if_lost()
@@ -99,6 +99,7 @@ def _is_job_ending(team: Team, is_loop_over: threading.Event) -> bool:
     """Whether the loop is over, or soon will be because a rank is lost."""
     if is_loop_over.is_set():
         return True
+    team = present(team)
     if not isinstance(team, StoreTeam):
         return False
     return bool(team.job.state.ended or team.monitor.lookout.gone())

@@ -84,6 +84,11 @@ class _Counts:
 _counts: weakref.WeakKeyDictionary[Any, _Counts] = weakref.WeakKeyDictionary()
 
 
+def forget() -> None:
+    """Begin all counts anew. Every rank must call it at the same point."""
+    _counts.clear()
+
+
 class SkipRecord:
     """One block's view of the counts of its loop."""
 

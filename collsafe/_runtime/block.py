@@ -103,6 +103,9 @@ class TrainingState:
         """Undo the failed step, given the facts of all ranks. Returns why that cannot be done."""
         return None
 
+    def rewind(self) -> None:
+        """After ``discard``: undo the counting of the failure, since the step is run again."""
+
     def prints(self, facts: Collection[Fact]) -> Iterable[Print]:
         """Fingerprints of what must be equal on several ranks, once the step is undone."""
         return ()

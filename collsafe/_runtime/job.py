@@ -65,8 +65,14 @@ class Job:
         self.is_strict = False
         """Whether strict mode holds outside blocks too."""
         self.has_ended = threading.Event()
+        self.is_released = threading.Event()
+        """Set once the job has ended, and its groups have been given up."""
         self.closed = False
         """Whether this process has left the job."""
+        self.pauses_on: Callable[[Verdict], bool] = lambda verdict: False
+        """Asked once, with the lock, as the job ends: whether lost ranks may yet be replaced."""
+        self.least_timeout = 0.0
+        """No timeout is shorter than this. It is raised while ranks wait for a newcomer."""
 
     def thread(self) -> ThreadState:
         """The state of the calling thread. It is made at that thread's first call."""
@@ -87,8 +93,8 @@ class Job:
     def lengthened(self, timeout: float) -> float:
         """Return the user's own timeout unchanged, or raise the default to the longest group's."""
         if isinstance(timeout, _settings.DefaultTimeout):
-            return max(timeout, self._longest_group_timeout())
-        return timeout
+            timeout = max(timeout, self._longest_group_timeout())
+        return max(timeout, self.least_timeout)
 
     def _longest_group_timeout(self) -> float:
         """The longest timeout of any process group, or 0 if the back end's groups have none."""
@@ -127,26 +133,42 @@ class Job:
         # succeeded, and its thread must then find that the job has ended.
         with self.lock:
             was_aborted = self.state.aborted
-            if self.closed:
-                return
-            is_news = self.state.worsen(Health.ENDED, verdict)
-            if not is_news:
+            if self.closed or self.state.ended:
                 return
             verdict = self.state.verdict or verdict
+            is_pause = self.pauses_on(verdict)
+            if is_pause:
+                self.state.pause(verdict)
+            else:
+                self.state.worsen(Health.ENDED, verdict)
 
-        self._announce(verdict)
-        ending.tell_torchrun(verdict, self.rank)
-        for thread in self._users():
-            self._make_raise(thread, verdict)
-        log.error("collsafe: rank %d cannot go on: %s", self.rank, report.headline(verdict))
-        if journal.is_on():
-            journal.failure(verdict)
+        # A pause interrupts no thread. Each finds it when it next needs its peers.
+        if not is_pause:
+            self._announce(verdict)
+            ending.tell_torchrun(verdict, self.rank)
+            for thread in self._users():
+                self._make_raise(thread, verdict)
+            self._record_end(verdict)
 
         self.has_ended.set()
         self.wake()
-        before_release()
+        if not is_pause:
+            before_release()
         if not was_aborted:
             self._release()
+        self.is_released.set()
+
+    def fail_after_pause(self, verdict: Verdict) -> None:
+        """No newcomer is coming. Call it from the thread of the blocks, which then has to raise."""
+        with self.lock:
+            self.state.fail(verdict)
+        ending.tell_torchrun(verdict, self.rank)
+        self._record_end(verdict)
+
+    def _record_end(self, verdict: Verdict) -> None:
+        log.error("collsafe: rank %d cannot go on: %s", self.rank, report.headline(verdict))
+        if journal.is_on():
+            journal.failure(verdict)
 
     def give_up(self, thread: ThreadState, error: BaseException | None, problem: str) -> None:
         """End the job from the thread of the blocks, which then raises by itself.

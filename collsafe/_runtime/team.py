@@ -76,6 +76,19 @@ class Team(Protocol):
         """End the job on every rank. Returns whether that makes thread ``ident`` raise, too."""
 
 
+class Relayed:
+    """A team that outlasts a job, and passes its calls on to a team of the present one."""
+
+    def present(self) -> Team | None:
+        """That team. None while this process is in no job."""
+        raise NotImplementedError
+
+
+def present(team: Team) -> Team:
+    """The team that does the work just now, for code that needs more of it than ``Team`` has."""
+    return (team.present() if isinstance(team, Relayed) else None) or team
+
+
 class JobEnded(Exception):
     """Ends a wait at a block's exit, since no outcome is going to come."""
 

@@ -143,8 +143,7 @@ class TrackedStep:
 
     def rewind(self) -> None:
         """Undo the counting of the failure, since the step was put back and will be retried."""
-        for part in self.state.parts:
-            part.rewind()
+        self.state.rewind()
 
     def is_intact(self, verdict: Verdict) -> bool | Callable[[], bool] | None:
         """Whether this rank holds a whole model as after an update. None if it has not looked.

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from collsafe._protocol import timing
-from collsafe._torch import internals
+from collsafe._torch import internals, successors
 
 __protected__ = True
 __may_wait_for_device__ = True
@@ -39,6 +39,8 @@ def abort_groups(spared: Collection[str]) -> None:
     # Each backend gets a thread, since aborting one communicator can wait for a kernel of another.
     threads = []
     for group in internals.registered_groups():
+        if group in successors.by_group:
+            continue  # It has no connections any more.
         for backend_name, backend in internals.backends(group).items():
             if backend_name == "gloo" and group.group_name in spared:
                 continue
@@ -84,6 +86,8 @@ def _close_gloo_context(backend: Any, context: int, peers: Iterable[int]) -> Non
 def closed_by(ranks: Iterable[int]) -> frozenset[int]:
     """Return those of ``ranks`` whose Gloo connection to this rank was closed from their side."""
     world = dist.group.WORLD
+    if world is not None:
+        world = successors.in_service(world)
     if world is None:
         return frozenset()
     backend = internals.backends(world).get("gloo")

@@ -218,6 +218,11 @@ def new_options(class_name: str) -> Any:
     return getattr(_bindings, class_name)()
 
 
+def work_of_future(future: torch.futures.Future[Any]) -> dist.Work:
+    work: dist.Work = _bindings._create_work_from_future(future)
+    return work
+
+
 def premultiplied_sum() -> Any:
     """Return the reduction ``PREMUL_SUM``, with a factor of one."""
     return _bindings._make_nccl_premul_sum(1.0)
@@ -351,6 +356,8 @@ PYTHON_API = distributed_c10d.__name__
 """The module that defines ``dist.all_reduce`` and the like."""
 DDP_BUFFER_SYNC = "_sync_module_buffers"
 """The method of DDP that is on the stack while it broadcasts buffers."""
+SYNC_OF_WEIGHTS = "torch.distributed.utils"
+"""The module through which a wrapper's constructor broadcasts the weights."""
 WAIT_TENSOR = "wait_tensor"
 """The operator by which a functional collective is waited for."""
 RUN_BACKWARD = "run_backward"
@@ -361,4 +368,4 @@ def is_ddp_acting_on_result(module_name: str, function_name: str) -> bool:
     """Whether this function calls DDP's C++ code that issues a collective and uses the result."""
     if module_name == "torch.nn.parallel.distributed":
         return function_name in ("_pre_forward", "_distributed_broadcast_coalesced")
-    return module_name == "torch.distributed.utils"
+    return module_name == SYNC_OF_WEIGHTS or function_name == "settle"  # That is the adapter's.

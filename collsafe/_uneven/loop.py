@@ -73,6 +73,7 @@ class Loop(Generic[_T]):
         target: object,
         stop_on: tuple[signal.Signals, ...],
         pad: bool | Callable[[], _T] | None,
+        held: signals.HeldSignals | None = None,
     ) -> None:
         team = team_of(target)
         self._team = team
@@ -83,7 +84,7 @@ class Loop(Generic[_T]):
         self.signal: signal.Signals | None = None
         """The signal that has ended the loop."""
 
-        self._held = signals.HeldSignals()
+        self._held = held or signals.HeldSignals()
         self._stopper = Stopper(team, self._held, stop_on, self.body.check)
         self._source = Source(iterable, self._held, self._may_pad, pad if callable(pad) else None)
         self._loader = LoaderState(iterable)
@@ -123,27 +124,11 @@ class Loop(Generic[_T]):
 
     def _run_turns(self) -> Generator[_T, None, None]:
         for number in itertools.count():
-            # Signals have an exchange of their own, before the fetch. A loader that is saved after
-            # the signal must not have moved past an item that was never used.
-            self.signal = self._stopper.agreed_signal(f"together(), before item {number}")
-            if self.signal is not None:
-                break
-
-            turn = self._begin_turn(number)
-            if _LOADER_STOPPED in self._news:
-                self.signal = self._stopper.agreed_signal("together(), at the end")
+            turn = self._next_turn(number)
+            if turn is None:
                 break
 
             ranks_with_data = len(self._team.ranks) - len(turn.idle_ranks)
-            if not ranks_with_data or (turn.idle_ranks and self._stops_at_shortest):
-                if ranks_with_data:
-                    self._warn_of_items_left(turn)
-                if _NEVER_TRAINED in self._news:
-                    self.body.object_unless_training()
-                    self._raise_objections("together(), after the last item")
-                self.signal = self._stopper.agreed_signal("together(), at the end")
-                break
-
             call = None
             if self._are_idle_called:
                 self._share_spare(turn)
@@ -166,6 +151,27 @@ class Loop(Generic[_T]):
             self._training.end_loop()
 
     # The start of a turn
+
+    def _next_turn(self, number: int) -> Turn | None:
+        """Fetch the items of a turn. Returns None, on all ranks, if the loop is over."""
+        # Signals have an exchange of their own, before the fetch. A loader that is saved after the
+        # signal must not have moved past an item that was never used.
+        self.signal = self._stopper.agreed_signal(f"together(), before item {number}")
+        if self.signal is not None:
+            return None
+
+        turn = self._begin_turn(number)
+        if _LOADER_STOPPED not in self._news:
+            ranks_with_data = len(self._team.ranks) - len(turn.idle_ranks)
+            if ranks_with_data and not (turn.idle_ranks and self._stops_at_shortest):
+                return turn
+            if ranks_with_data:
+                self._warn_of_items_left(turn)
+            if _NEVER_TRAINED in self._news:
+                self.body.object_unless_training()
+                self._raise_objections("together(), after the last item")
+        self.signal = self._stopper.agreed_signal("together(), at the end")
+        return None
 
     def _begin_turn(self, number: int) -> Turn:
         # Usually no rank has news. Once one is idle, it has news in every turn.

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from collsafe._protocol.sums import Key
 from collsafe._recovery.exchange import add_up
 from collsafe._runtime import contacts, patches
 from collsafe._runtime.patches import Patch
-from collsafe._runtime.team import Team
+from collsafe._runtime.team import Relayed, Team
 from collsafe._step.inventory import activity
 from collsafe._step.restore.gradients import leaves_behind
 from collsafe._step.tracking.observer import BackwardCall, LoopObserver
@@ -120,7 +120,7 @@ class Training(contacts.Listener, LoopObserver):
         self._has_refused_update = False
         self._team = team
         self.body = body
-        self._assumes_average = always_pads or not isinstance(team, StoreTeam)
+        self._assumes_average = always_pads or not isinstance(team, StoreTeam | Relayed)
         """Whether to assume, without evidence, that the program averages all of its gradients.
 
         collsafe sees every collective only if the team is a ``StoreTeam``, whose ranks meet through
@@ -304,6 +304,15 @@ class Training(contacts.Listener, LoopObserver):
             for module in self.models.modules()
             if isinstance(module, DistributedDataParallel) and hasattr(module, "reducer")
         )
+
+    def memory(self) -> tuple[frozenset[int], bool]:
+        """The last step's idle ranks, and whether buffers have been synced while any were idle."""
+        return self._idle_in_last_step, bool(self._broadcasting)
+
+    def recall(self, idle_in_last_step: frozenset[int], synced_wrappers: Iterable[Any]) -> None:
+        self._idle_in_last_step = idle_in_last_step
+        for ddp in synced_wrappers:
+            self._broadcasting[id(ddp)] = ddp
 
     def end_loop(self) -> None:
         """After the last turn, give each DDP wrapper's first rank the buffers of the last batch.

@@ -77,6 +77,7 @@ def execute(arguments: argparse.Namespace) -> int:
     try:
         _pin_folders()
         _specs.from_environment()
+        _check_respawn()
     except ValueError as error:
         parser.error(str(error))
     options.for_guard(on_bad_value=lambda option, error: parser.error(str(error)))
@@ -132,6 +133,16 @@ def _pin_folders() -> None:
         folder = getattr(settings, option.name) if option.kind == "DIR" else ""
         if folder:
             os.environ[option.variable] = os.path.abspath(os.path.expanduser(folder))
+
+
+def _check_respawn() -> None:
+    budget = options.value_of(_run_options.RESPAWN)
+    if options.value_of(_run_options.SPARE) and budget is None:
+        raise ValueError(
+            "--spare keeps a process ready for --respawn, so give that too: --respawn 5"
+        )
+    if budget and sys.platform != "linux":
+        raise ValueError("--respawn works only on Linux.")
 
 
 def _is_script(name: str) -> bool:

@@ -10,7 +10,7 @@ import multiprocessing.util
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ from collsafe._runtime import ending, journal, patches, worker_stacks, worker_wa
 from collsafe._runtime.signals import aborts, sigterm
 from collsafe._runtime.team import Team
 from collsafe._store.access import outlast_guests
-from collsafe._torch import internals
+from collsafe._torch import internals, successors
 from collsafe._torch.tap import tap
 from collsafe._torch.tap.traffic import Traffic
 
@@ -36,6 +36,12 @@ _hooked_pid: int | None = None
 """The process that last ran ``_hook_process``. A forked child inherits its parent's id here."""
 
 
+FindTeam = Callable[[dist.ProcessGroup | None, Sequence[int] | None], Team | None]
+
+find_lasting_team: FindTeam | None = None
+"""Takes the place of ``team_of_job`` where blocks have to outlast a job, as with ``--respawn``."""
+
+
 def current_job() -> TorchJob | None:
     return _current
 
@@ -45,12 +51,17 @@ def team_for(group: dist.ProcessGroup | None, ranks: Sequence[int] | None = None
 
     Returns None where this process is on its own. The default process group must exist.
     """
+    return (find_lasting_team or team_of_job)(group, ranks)
+
+
+def team_of_job(group: dist.ProcessGroup | None, ranks: Sequence[int] | None = None) -> Team | None:
+    """Like ``team_for``, but always one of the present job's own teams. It starts that job."""
     global _current
     world = dist.group.WORLD
     assert world is not None
     job = _current
     if job is None or job.world() is not world:
-        if _is_on_its_own(world):
+        if is_on_its_own(world):
             return None
         with _creating:
             if _current is not None and _current.world() is not world:
@@ -62,7 +73,7 @@ def team_for(group: dist.ProcessGroup | None, ranks: Sequence[int] | None = None
     return job.team(group, ranks)
 
 
-def _is_on_its_own(world: dist.ProcessGroup) -> bool:
+def is_on_its_own(world: dist.ProcessGroup) -> bool:
     """Whether this process has no peers to agree with, although it sees a process group."""
     is_inherited = _parents_world is not None and _parents_world() is world
     is_loader_worker = torch.utils.data.get_worker_info() is not None
@@ -71,12 +82,29 @@ def _is_on_its_own(world: dist.ProcessGroup) -> bool:
     return world.size() == 1 or dist.get_backend(world) == "fake"
 
 
-def _start_job(world: dist.ProcessGroup) -> TorchJob:
+def start_generation(generation: int) -> TorchJob:
+    """Start the job that follows a replacement. A survivor's job must have paused."""
+    global _current
+    world = dist.group.WORLD
+    assert world is not None
+    with _creating:
+        paused = _current
+        if paused is not None:
+            paused.give_way()
+        successors.take_out_of_service()
+        _current = _start_job(world, generation, paused)
+        return _current
+
+
+def _start_job(
+    world: dist.ProcessGroup, generation: int = 0, paused: TorchJob | None = None
+) -> TorchJob:
     """Make the job for a process group, and point the process's hooks and the tap at it."""
-    job = TorchJob(world, on_close=_forget_job)
+    job = TorchJob(world, _forget_job, generation, None if paused is None else paused.access)
     _hook_process()
     ending.watch_for_uncaught(job.rank)
-    journal.join(job.access.job_name, job.rank, job.size)
+    if paused is None:
+        journal.join(job.access.job_name, job.rank, job.size)
     if _settings.latest.journal:
         sigterm.defer(job.before_termination)
     worker_stacks.install()

@@ -24,6 +24,7 @@ from collsafe._runtime.signals import sigterm
 from collsafe._runtime.system import require_support
 from collsafe._runtime.team import Agreement, Team
 from collsafe._runtime.thread_state import ThreadState
+from collsafe._store.access import StoreAccess
 from collsafe._store.sockets import SocketSystem
 from collsafe._store.team import StoreTeam, retire
 from collsafe._torch import connections, groups, internals, job_store
@@ -88,13 +89,23 @@ class TorchTeam(StoreTeam):
 class TorchJob(Job):
     """This process's part in a job on ``torch.distributed``."""
 
-    def __init__(self, world: dist.ProcessGroup, on_close: Callable[[TorchJob], None]) -> None:
-        """``on_close`` is called once, before the job tells its peers that this rank has left."""
+    def __init__(
+        self,
+        world: dist.ProcessGroup,
+        on_close: Callable[[TorchJob], None],
+        generation: int = 0,
+        access: StoreAccess | None = None,
+    ) -> None:
+        """``on_close`` is called once, before the job tells its peers that this rank has left.
+
+        ``generation`` is how many ranks have been replaced. ``access`` is that of an earlier one.
+        """
         require_support("guard several ranks")
         super().__init__(world.rank(), world.size(), SocketSystem())
         self.world = weakref.ref(world)
         """The reference is weak, since the job is closed when the group is freed."""
-        self.access = job_store.access(self.rank, self.system)
+        self.generation = generation
+        self.access = access or job_store.access(self.rank, self.system)
         self.process = ProcessRecord(self, world)
         self.before_closing: list[Callable[[], None]] = []
         """Called by ``close``, while the store and the journal can still be used."""
@@ -137,7 +148,8 @@ class TorchJob(Job):
         self, key: _TeamKey, members: tuple[int, ...], sole_backend_group: str | None
     ) -> TorchTeam:
         # All members arrive at this name without talking to each other.
-        name = hashlib.blake2b(repr((key, members)).encode(), digest_size=8).hexdigest()
+        identity = (key, members, self.generation)
+        name = hashlib.blake2b(repr(identity).encode(), digest_size=8).hexdigest()
         # These two calls make requests to the store, and so must not run under the lock.
         self._retire_teams_of_destroyed_groups()
         self.access.note_team(members)
@@ -223,6 +235,18 @@ class TorchJob(Job):
             # Close in a new thread, since closing waits for the monitors, and the caller is one.
             self.system.start("close", self.close)
 
+    def give_way(self) -> None:
+        """Close a job that has paused, without a farewell: this rank goes on in the next one."""
+        self.is_released.wait(
+            timing.LAST_STEP_WAIT
+        )  # The abort must not hit the next one's groups.
+        with self._closing:
+            self.closed = True
+            self._on_close(self)
+            retire(self, self.live_teams())
+            sigterm.forget(self.before_termination)
+            self._forget_operations()
+
     def close(self, may_be_recreated: bool = False) -> None:
         """Tell the peers that this rank has left, and why, and let go of the store.
 
@@ -254,12 +278,14 @@ class TorchJob(Job):
             retire(self, self.live_teams(), farewell, awaits_end_of_store=may_be_recreated)
             sigterm.forget(self.before_termination)
             self.access.close(has_failed=bool(causes or self.state.verdict))
+            self._forget_operations()
 
-            self.process.open_ops = OpenOps()
-            self.process.backlog = Backlog(self.lock)
-            self._teams_by_key = {}
-            for thread in self.threads.values():
-                thread.waker.close()
+    def _forget_operations(self) -> None:
+        self.process.open_ops = OpenOps()
+        self.process.backlog = Backlog(self.lock)
+        self._teams_by_key = {}
+        for thread in self.threads.values():
+            thread.waker.close()
 
 
 def error_in_flight() -> BaseException | None:

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from collsafe._backends.c10d import meetings, status
-from collsafe._backends.c10d.current import current_job, team_for
+from collsafe._backends.c10d.current import current_job, team_of_job
 from collsafe._backends.c10d.job import TorchTeam, error_in_flight
 from collsafe._protocol import exceptions
 from collsafe._protocol.causes import verdict_of
@@ -35,8 +35,11 @@ from collsafe._torch.device import settings
 __protected__ = True
 
 
-def watch(timeout: float, is_strict: bool) -> None:
-    """Patch torch, so that each default process group is watched from its start to its end."""
+def watch(timeout: float, is_strict: bool, is_alone: Callable[[], bool] = lambda: False) -> None:
+    """Patch torch, so that each default process group is watched from its start to its end.
+
+    ``is_alone`` tells whether this process is a newcomer whose peers have their group already.
+    """
 
     def wrap_init(init: Callable[..., Any]) -> Callable[..., Any]:
         parameter_names = list(inspect.signature(init).parameters)
@@ -47,10 +50,13 @@ def watch(timeout: float, is_strict: bool) -> None:
                 settings.keep_watchdog_from_ending_process()
                 settings.free_the_gil_in_compiled_launches()
             arguments = dict(zip(parameter_names, args, strict=False), **kwargs)
+            if is_alone():
+                arguments.pop("device_id", None)  # With that, NCCL would connect at once.
+                return init(**arguments)
             with status.joining():
                 with meetings.watched(arguments, timeout):
                     result = init(*args, **kwargs)
-                _start_watching(timeout, is_strict)
+                start_watching(timeout, is_strict)
             return result
 
         return init_process_group
@@ -67,12 +73,14 @@ def watch(timeout: float, is_strict: bool) -> None:
 
     internals.wrap_initialisation(wrap_init, wrap_destroy)
     orphans.launcher()  # The result is kept, for the time when the launcher may be gone.
-    start_watch.expect_meeting(timeout)
+    if not is_alone():
+        start_watch.expect_meeting(timeout)
 
 
-def _start_watching(timeout: float, is_strict: bool) -> None:
+def start_watching(timeout: float, is_strict: bool) -> None:
+    """Have the team of all ranks watch the present job. All ranks call it at one point."""
     try:
-        team = team_for(None)
+        team = team_of_job(None)
     except RuntimeError as refusal:
         if current_job() is not None:
             raise

@@ -194,6 +194,20 @@ def synced_buffers(adapter: Framework) -> Iterable[Copy]:
     return adapter.buffer_copies() if getattr(adapter.wrapper, "broadcast_buffers", False) else ()
 
 
+def has_synced_buffers(adapter: Framework) -> bool:
+    return any(True for _ in synced_buffers(adapter))
+
+
+def holders_by_id(
+    adapters: Iterable[Framework], weights: Iterable[torch.Tensor]
+) -> dict[int, tuple[int, ...]]:
+    """By the id of each weight that a wrapper or a mesh knows of: the ranks with a copy of it."""
+    found = list(_of_dtensors((("", weight) for weight in weights), ""))
+    for adapter in adapters:
+        found += _of_copies(adapter.copies(), "")
+    return {id(replica.tensor): replica.holders for replica in found}
+
+
 def _parameters_under(root: nn.Module, team_ranks: tuple[int, ...]) -> Iterator[Replica]:
     adapters = wrappers.adapters_for([root])
     prefixes = {id(module): f"{path}." for path, module in root.named_modules() if path}

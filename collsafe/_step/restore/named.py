@@ -27,7 +27,9 @@ _ACCEPTED = (
 )
 
 
-def checked(restore: object, ignore: Sequence[object]) -> tuple[object, ...]:
+def checked(
+    restore: object, ignore: Sequence[object], taker: str = "restore"
+) -> tuple[object, ...]:
     """The things that were given, singly or in any iterable. Raises for any of another kind."""
     things: tuple[object, ...] = (restore,)
     is_one = _is_accepted(restore) or isinstance(restore, str | dict)
@@ -39,7 +41,7 @@ def checked(restore: object, ignore: Sequence[object]) -> tuple[object, ...]:
             advice = "Keep its value in a tensor, or in an object with those two methods."
             if isinstance(thing, str):
                 advice = "Give the object, not its name."
-            raise TypeError(f"restore takes {_ACCEPTED}, not {type(thing).__name__}. {advice}")
+            raise TypeError(f"{taker} takes {_ACCEPTED}, not {type(thing).__name__}. {advice}")
         if any(thing is ignored for ignored in ignore):
             raise ValueError(
                 f"The same {type(thing).__name__} is in both restore= and ignore=. "

@@ -264,6 +264,10 @@ class StepState(TargetState):
             return Problem(str(error))
         return None
 
+    def rewind(self) -> None:
+        for part in self.parts:
+            part.rewind()
+
     def _release(self, facts: Collection[Fact]) -> bool:
         """Release the parts of a step that cannot be discarded. Returns whether saving can work."""
         try:

@@ -1,0 +1,22 @@
+"""The loop behind ``steps``, which gives batches again after a retry or a lost rank.
+
+course
+    One run of that loop, over all epochs.
+entry
+    A batch that has been fetched. It may be *given* to the user's code several times.
+window
+    The entries since the last update. Their gradients add up, so a failure can cost all of them.
+rewind
+    To put everything back to the window's start, and give its entries again.
+belongings
+    The models, optimizers and other state of the loop.
+
+``_respawn`` defines mark, newcomer and rehearsal, and ``_uneven`` defines turn and padding.
+
+- ``course`` is the loop. It takes batches from ``feed``, and holds them in ``window``. These three
+  need no torch.
+- ``rewinder`` adds what a retry in the midst of a window needs. It keeps ``batches``, and takes a
+  ``snapshot`` of the ``belongings``, of which ``modules`` has the buffers and attributes.
+- ``cover`` adds what a replacement needs: the marks, the ``rehearsal``, a newcomer's ``rereading``
+  of the data, and the ``handover`` and the ``comparison`` of the model.
+"""

@@ -1,0 +1,152 @@
+"""A step of a loop whose ranks can be replaced."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from collsafe._course.course import Giving
+from collsafe._course.rehearsal import Rehearsal
+from collsafe._course.window import Entry, Outcome
+from collsafe._protocol import exceptions
+from collsafe._protocol.causes import message_of
+from collsafe._protocol.messages import Verdict
+from collsafe._protocol.text import first_line
+from collsafe._recovery.retrying.series import Go
+from collsafe._recovery.step import Step
+from collsafe._respawn.member import GivenUp, Member
+from collsafe._runtime.cpython import frames
+from collsafe._torch import survey
+from collsafe.errors import RankError
+
+__protected__ = True
+
+_MAX_SCALARS = 64
+
+
+class CoveredGiving(Giving):
+    """A loss before the update gives the step up. After the update, the rank is held."""
+
+    def __init__(
+        self,
+        entry: Entry,
+        go: Go,
+        batch: Any,
+        member: Member,
+        begin_rehearsal: Callable[[], Rehearsal | None],
+    ) -> None:
+        """``begin_rehearsal`` is asked at the entry, since a rank may be replaced until then."""
+        super().__init__(entry, go, batch)
+        self._member = member
+        self._begin_rehearsal = begin_rehearsal
+        self._caller: FrameType | None = None
+        self.rehearsal: Rehearsal | None = None
+        self.update_count = 0
+        """How many of its updates stand."""
+        self.was_given_up = False
+
+    @property
+    def is_repeatable(self) -> bool:
+        return True
+
+    @property
+    def is_open(self) -> bool:
+        return self._caller is not None
+
+    @property
+    def is_rehearsing(self) -> bool:
+        return self.rehearsal is not None and not self.rehearsal.is_over
+
+    def open(self, caller: FrameType, step: Step) -> Any:
+        member = self._member
+        self.rehearsal = self._begin_rehearsal()
+        member.begin_step(is_rehearsal=self.rehearsal is not None)
+        try:
+            batch = super().open(caller, step)
+        except BaseException:
+            if self.rehearsal is not None:
+                self.rehearsal.end()
+            member.end_step()
+            raise
+        self._caller = caller
+        if member.open_blocks:
+            member.step_block = member.open_blocks[-1]
+        return batch
+
+    def close(self, error: BaseException | None) -> bool | None:
+        try:
+            if self.is_rehearsing:
+                return self._end_rehearsal(error)
+            return super().close(error)
+        except GivenUp:
+            self._note_loss()
+            return True
+        finally:
+            self._caller = None
+            self._member.end_step()
+            del error  # This frame joins the traceback, and must not form a cycle with it.
+
+    def _note_loss(self) -> None:
+        """The loss was found in the block, or in what collsafe does after the block's vote."""
+        assert self._step is not None
+        self.was_given_up = True
+        if self._member.has_step_passed:
+            self.outcome = Outcome.PASSED
+            return
+        self.outcome = Outcome.UNFINISHED
+        job = self._member.job
+        assert job is not None and job.state.verdict is not None
+        self._step.error = _error_for(job.state.verdict)
+
+    def _end_rehearsal(self, error: BaseException | None) -> bool:
+        rehearsal = self.rehearsal
+        assert rehearsal is not None and self._step is not None
+        rehearsal.end()
+        if rehearsal.last_update:
+            self._member.give_up_as_newcomer(_explain_miss(error))
+        with contextlib.suppress(GivenUp):
+            self.go.block.close(GivenUp())  # So that the block draws no conclusion.
+        self.was_given_up = True
+        self.outcome = rehearsal.outcome
+        if self.outcome is not Outcome.PASSED:
+            self._step.error = _error_for(rehearsal.loss)
+            self._step.skipped = self.outcome.is_skip
+            self._step.gradients_dropped = self.outcome is Outcome.SKIPPED_WITH_WINDOW
+        # The body's own errors are of no account, but a Ctrl-C is.
+        return error is None or isinstance(error, Exception | GivenUp)
+
+    def scalars(self) -> dict[tuple[str, str], torch.Tensor]:
+        """The step's tensors of one element, such as the loss, which it may yet report.
+
+        They are the variables of the user's functions between the block and this call, by the
+        names of function and variable.
+        """
+        found = {}
+        for frame in frames.walk(sys._getframe()):
+            variables = frames.variables(frame) if frames.is_users(frame) else {}
+            for name, value in variables.items():
+                if type(value) is torch.Tensor and value.ndim == 0 and survey.is_plain(value):
+                    found[frame.f_code.co_name, name] = value
+            if frame is self._caller:
+                break
+        return dict(itertools.islice(found.items(), _MAX_SCALARS))
+
+
+def _error_for(loss: Verdict) -> RankError:
+    """What ``step.error`` shows after a loss. The job goes on, so it names no problem."""
+    error = exceptions.build(Verdict(loss.causes), exits=False)
+    assert isinstance(error, RankError)
+    return error
+
+
+def _explain_miss(error: BaseException | None) -> str:
+    reason = "it has run the step again, and has not come to the update that the others have made"
+    if error is None:
+        return reason
+    return f"{reason} ({type(error).__name__}: {first_line(message_of(error))})"

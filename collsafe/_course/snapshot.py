@@ -1,0 +1,232 @@
+"""A copy of all the loop's state apart from its weights and their optimizers' state."""
+
+from __future__ import annotations
+
+import functools
+import random
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from collsafe._course.belongings import Belongings
+from collsafe._course.modules import ModuleState, overwrite
+from collsafe._recovery.spikes import watches
+from collsafe._respawn.frozen import Frozen
+from collsafe._step.restore import generators
+from collsafe._step.restore.generators import SavedGenerators
+from collsafe._torch import survey
+from collsafe._torch.device import devices
+
+__protected__ = True
+
+_PYTHON = "python"
+_NUMPY = "numpy"
+
+
+class _Access(NamedTuple):
+    get: Callable[[], Any]
+    put: Callable[[Any], object]
+    is_own: bool = False
+    """Whether it goes into the locker however large it is."""
+
+
+@dataclass
+class Snapshot:
+    """The state between two windows, or just before an update."""
+
+    position: Frozen
+    things: dict[str, Frozen]
+    places: list[object]
+    """For each wrapper, what ``Framework.place`` has returned."""
+    has_gradient: list[bool]
+    """For each weight. A gradient of zeros is not the same to an optimizer as none."""
+
+    def without_large(self) -> Snapshot:
+        things = {name: frozen for name, frozen in self.things.items() if not frozen.is_large}
+        return replace(self, things=things)
+
+
+def random_state() -> dict[str, Any]:
+    """The states of the default generators, by names that mean the same in a newcomer."""
+    states = {}
+    for alias, state in SavedGenerators(ignore=()).by_alias():
+        if alias is random:
+            states[_PYTHON] = state
+        elif alias is sys.modules.get("numpy.random"):
+            states[_NUMPY] = state
+        else:
+            states[str(alias.device)] = state
+    return states
+
+
+def set_random_state(states: dict[str, Any]) -> None:
+    random.setstate(states[_PYTHON])
+    if _NUMPY in states:
+        import numpy
+
+        numpy.random.set_state(states[_NUMPY])
+    for generator in (torch.default_generator, *devices.default_generators()):
+        if str(generator.device) in states:
+            generator.set_state(states[str(generator.device)])
+
+
+class Snapshots:
+    """Takes the snapshots of one loop, and goes back to them."""
+
+    def __init__(self, belongings: Belongings) -> None:
+        self._belongings = belongings
+        modules = ModuleState(belongings.modules())
+        self._accesses = {
+            "the buffers": _Access(lambda: modules.buffers(True), modules.put_buffers, True),
+            "the large buffers": _Access(lambda: modules.buffers(False), modules.put_buffers),
+            "the modules' attributes": _Access(modules.attributes, modules.put_attributes, True),
+            "the histories of spikes": _Access(watches.state_dict, _put_spikes),
+            **{name: self._access_to(thing) for name, thing in belongings.others.items()},
+            # This comes last, since loading a scheduler may set the rates.
+            "the optimizers' settings": _Access(self.settings, self.put_settings, True),
+        }
+
+    # The random state, and the drivers' counts
+
+    def position(self) -> Frozen:
+        counts = [adapter.count() for adapter in self._belongings.drivers]
+        return Frozen((random_state(), counts), is_own=True)
+
+    def put_position(self, position: Frozen) -> None:
+        states, counts = position.thaw()
+        set_random_state(states)
+        for adapter, count in zip(self._belongings.drivers, counts, strict=False):
+            adapter.set_count(count)
+
+    # All of it
+
+    def take(self) -> Snapshot:
+        """It raises if something cannot be copied."""
+        belongings = self._belongings
+        things = {
+            name: Frozen(access.get(), access.is_own) for name, access in self._accesses.items()
+        }
+        return Snapshot(
+            self.position(),
+            things,
+            [adapter.place() for adapter in belongings.adapters],
+            [weight.grad is not None for weight in belongings.weights],
+        )
+
+    def put(self, snapshot: Snapshot, with_gradients: bool) -> None:
+        """All ranks must call it, unless the process is alone."""
+        belongings = self._belongings
+        if with_gradients:
+            self.drop_gradients()
+        for adapter, place in zip(belongings.adapters, snapshot.places, strict=True):
+            adapter.return_to(place)
+        for name, access in self._accesses.items():
+            frozen = snapshot.things.get(name)
+            if frozen is not None and not frozen.lacks_tensors:
+                like = Frozen(access.get()).tensors if frozen.forms and self._has_shards else ()
+                access.put(frozen.thaw(like))
+        self.put_position(snapshot.position)
+        if with_gradients:
+            for weight, has_one in zip(belongings.weights, snapshot.has_gradient, strict=True):
+                if has_one:
+                    weight.grad = torch.zeros_like(weight)
+
+    @functools.cached_property
+    def _has_shards(self) -> bool:
+        weights = self._belongings.weights
+        return any(survey.local_shard(weight) is not weight for weight in weights)
+
+    def drop_gradients(self) -> None:
+        belongings = self._belongings
+        for adapter in belongings.adapters:
+            adapter.drop_gradients()
+        for weight in belongings.weights:
+            weight.grad = None
+        for optimizer in belongings.optimizers:
+            for weight in survey.parameters_of(optimizer):
+                weight.grad = None
+            # A scaler lends these to a fused optimizer, and takes them back only if that returns.
+            vars(optimizer).pop("grad_scale", None)
+            vars(optimizer).pop("found_inf", None)
+        for scaler in belongings.scalers:
+            if scaler.is_enabled():
+                scaler._per_optimizer_states.clear()
+
+    # Each kind of thing
+
+    def settings(self) -> list[list[dict[str, Any]]]:
+        """The learning rates and the like, for each group of each optimizer."""
+        return [
+            [
+                {key: value for key, value in group.items() if key not in ("params", "param_names")}
+                for group in optimizer.param_groups
+            ]
+            for optimizer in self._belongings.optimizers
+        ]
+
+    def put_settings(self, settings: list[list[dict[str, Any]]]) -> None:
+        for optimizer, saved_groups in zip(self._belongings.optimizers, settings, strict=True):
+            for group, saved in zip(optimizer.param_groups, saved_groups, strict=True):
+                for key, value in saved.items():
+                    if not overwrite(group.get(key), value):
+                        group[key] = value
+
+    def _access_to(self, thing: Any) -> _Access:
+        if isinstance(thing, torch.amp.GradScaler):
+            return _Access(
+                lambda: self._scaler_state(thing), lambda got: self._put_scaler(thing, got)
+            )
+        if isinstance(thing, torch.Tensor):
+            return _Access(lambda: thing, functools.partial(overwrite, thing))
+        if hasattr(thing, "__array_interface__"):
+            return _Access(lambda: thing, functools.partial(thing.__setitem__, ...))
+        if generators.is_default(thing):
+            return _Access(lambda: None, lambda _: None)  # It is part of the position.
+        if generators.is_generator_class(type(thing)):
+            generator = generators.generator_of(thing)
+            return _Access(generator.get_state, generator.set_state)
+        if isinstance(thing, nn.Module):
+            return _module_access(thing)
+        return _Access(thing.state_dict, thing.load_state_dict)
+
+    def _scaler_state(self, scaler: Any) -> object:
+        """With what it has found in the present step, which decides the next scale."""
+        if not scaler.is_enabled():
+            return None
+        found = {
+            number: dict(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"])
+            for number, optimizer in enumerate(self._belongings.optimizers)
+            if id(optimizer) in scaler._per_optimizer_states
+        }
+        return scaler._scale, scaler._growth_tracker, found
+
+    def _put_scaler(self, scaler: Any, state: Any) -> None:
+        if state is None:
+            return
+        scaler._scale, scaler._growth_tracker, found = state
+        for number, by_device in found.items():
+            optimizer = self._belongings.optimizers[number]
+            scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = by_device
+
+
+def _module_access(module: nn.Module) -> _Access:
+    """For a module that is not trained, such as a moving average."""
+    attributes = ModuleState(list(module.modules()))
+
+    def get() -> object:
+        return module.state_dict(), attributes.attributes()
+
+    def put(state: Any) -> None:
+        module.load_state_dict(state[0])
+        attributes.put_attributes(state[1])
+
+    return _Access(get, put)
+
+
+def _put_spikes(state: dict[str, Any]) -> None:
+    if state != watches.state_dict():
+        watches.load_state_dict(state)

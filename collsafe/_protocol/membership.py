@@ -1,0 +1,179 @@
+"""The third table of the state machine: whether a process still counts on lost ranks coming back.
+
+Under ``collsafe run --respawn`` a rank's *supervisor* reports the death of its process as a
+``Departure``, in a log that all ranks read in one order. The number of departures is the
+*generation*. Each generation has a job of its own, so a job's health still only gets worse:
+
+1. A departure ends the job, like any ``Fatal`` event. So each vote has passed on all survivors or
+   on none. The job only *pauses*: nobody is told that it has failed, and no thread is interrupted.
+2. The survivors and the *newcomer*, which is the process in the lost one's place, start the job of
+   the new generation. They meet in an ordinary block.
+3. A further departure ends that job in turn, however far the meeting has come.
+
+A departure with a ``refusal`` ends the log. From then on nobody is replaced, and a job that has
+paused fails after all. Any rank or supervisor may post one.
+
+Like ``machine.py``, this file does no I/O. Its caller holds a lock.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from collsafe._protocol import report
+from collsafe._protocol.blame import diagnosed
+from collsafe._protocol.diagnosis.lost_ranks import describe_status, lost
+from collsafe._protocol.messages import Cause, Problem, Verdict
+from collsafe.errors import RankLostError, StallError
+
+__protected__ = True
+
+
+@dataclass(frozen=True)
+class Departure:
+    """An entry of the log: a rank's process has ended, or a rank has put an end to replacements."""
+
+    rank: int
+    host: str
+    status: int | None = None
+    """The exit code or the negated signal. None if the process has not ended."""
+    was_stuck: bool = False
+    """Whether its supervisor has killed it, since its peers had waited past their timeout."""
+    refusal: str = ""
+    """A clause that says why no rank is replaced from here on. Empty if this one is."""
+    generation: int | None = None
+    """If a rank has posted the refusal: the generation of its job, which is its last."""
+
+    def cause(self) -> Cause:
+        hosts = {self.rank: self.host}
+        if self.was_stuck:
+            message = f"rank {self.rank} on {self.host} was stuck past the timeout, and was killed"
+            return diagnosed(StallError, [self.rank], hosts, message)
+        return lost([self.rank], hosts, f"the process is gone ({describe_status(self.status)})")
+
+
+class Presence(enum.Enum):
+    """Where a process stands towards the others."""
+
+    MEMBER = enum.auto()
+    """It is in the job of the latest generation that it has heard of."""
+    PAUSED = enum.auto()
+    """Its job has ended on a stall or a loss, and no departure has been reported yet."""
+    BEHIND = enum.auto()
+    """There is a newer generation than that of its job."""
+    CLOSED = enum.auto()
+    """Nobody is replaced any more."""
+
+
+class Change(enum.Enum):
+    """What moves a process from one presence to the next."""
+
+    PAUSE = enum.auto()
+    DEPARTURE = enum.auto()
+    MOVE_ON = enum.auto()
+    REFUSAL = enum.auto()
+
+
+# For each presence: what may happen in it, and the presence that follows.
+PRESENCES: dict[Presence, dict[Change, Presence]] = {
+    Presence.MEMBER: {
+        Change.PAUSE: Presence.PAUSED,
+        Change.DEPARTURE: Presence.BEHIND,
+        Change.REFUSAL: Presence.CLOSED,
+    },
+    Presence.PAUSED: {Change.DEPARTURE: Presence.BEHIND, Change.REFUSAL: Presence.CLOSED},
+    Presence.BEHIND: {
+        Change.PAUSE: Presence.BEHIND,
+        Change.DEPARTURE: Presence.BEHIND,
+        Change.MOVE_ON: Presence.MEMBER,
+        Change.REFUSAL: Presence.CLOSED,
+    },
+    Presence.CLOSED: {},
+}
+
+
+class Membership:
+    """What one process knows of the log."""
+
+    def __init__(self, size: int, budget: int) -> None:
+        """``budget`` is how many ranks may be replaced in all."""
+        self._size = size
+        self._budget = budget
+        self.presence = Presence.MEMBER
+        self.generation = 0
+        """That of this process's job."""
+        self.departures: list[Departure] = []
+        """Those for which a newcomer comes."""
+        self.last: Departure | None = None
+        """The entry that has ended the log."""
+
+    @property
+    def has_budget_left(self) -> bool:
+        return len(self.departures) < self._budget
+
+    @property
+    def has_word(self) -> bool:
+        """Whether the log, as far as it has been read, says what follows this process's job."""
+        return self.presence is Presence.CLOSED or len(self.departures) > self.generation
+
+    def _move(self, change: Change) -> None:
+        self.presence = PRESENCES[self.presence][change]
+
+    def hear(self, departure: Departure) -> None:
+        """Take in the log's next entry."""
+        if self.presence is Presence.CLOSED:
+            return
+        if departure.refusal:
+            self.last = departure
+            self._move(Change.REFUSAL)
+        else:
+            self.departures.append(departure)
+            self._move(Change.DEPARTURE)
+
+    def pauses_on(self, verdict: Verdict) -> bool:
+        """The job is ending on ``verdict``. Returns whether it only pauses."""
+        if self.presence is Presence.CLOSED or not self._is_about_absence(verdict):
+            return False
+        if self.presence is Presence.MEMBER and not self.has_budget_left:
+            return False
+        self._move(Change.PAUSE)
+        return True
+
+    def _is_about_absence(self, verdict: Verdict) -> bool:
+        """Whether new processes in place of the blamed ranks would remove all of the causes."""
+        classes = {report.diagnosis_class(cause) for cause in verdict.causes}
+        is_anybody_left = len(blamed_by(verdict)) < self._size
+        return bool(classes) and classes <= {RankLostError, StallError} and is_anybody_left
+
+    def move_on(self) -> int:
+        """Leave a job that has paused for that of the latest generation, and return its number."""
+        self._move(Change.MOVE_ON)
+        self.generation = len(self.departures)
+        return self.generation
+
+    def overdue_end(self) -> Verdict | None:
+        """The verdict on which this process's job has to end, if the log has left it behind."""
+        missed = self.departures[self.generation :]
+        last = self.last
+        if last is not None and last.status:
+            missed.append(last)
+        elif last is not None and last.generation is not None:
+            # The rank that has refused will never come to a later generation's meeting.
+            missed = self.departures[min(self.generation, last.generation) :]
+        if not missed:
+            return None
+        by_rank = {departure.rank: departure for departure in missed}
+        causes = tuple(departure.cause() for departure in by_rank.values())
+        survivors = tuple(rank for rank in range(self._size) if rank not in by_rank)
+        return Verdict(causes, problem=Problem("a rank is gone"), survivors=survivors)
+
+
+def blamed_by(verdict: Verdict) -> set[int]:
+    return {rank for cause in verdict.causes for rank in cause.ranks}
+
+
+def stuck_in(verdict: Verdict) -> set[int]:
+    """The ranks that the verdict blames for a stall. They live, and so have to be killed."""
+    stalls = [cause for cause in verdict.causes if report.diagnosis_class(cause) is StallError]
+    return {rank for cause in stalls for rank in cause.ranks}
