@@ -54,8 +54,11 @@ def start() -> None:
     unwatched.warn_at_exit_of_first_process()
 
 
-def wake(is_importing_torch: bool = False) -> Endings:
-    """Watch this process's program from now on, and return what is to be told of its end."""
+def wake(may_fork: bool = False) -> Endings:
+    """Watch this process's program from now on, and return what is to be told of its end.
+
+    ``may_fork`` says that the program has not used torch yet, even if that is imported.
+    """
     global _endings
     if _endings is not None:
         return _endings
@@ -70,7 +73,7 @@ def wake(is_importing_torch: bool = False) -> Endings:
         _tripwires.pop().remove()
     if not settings.disable:
         _endings.hook_interpreter()
-        if is_importing_torch or "torch" not in sys.modules:
+        if may_fork or "torch" not in sys.modules:
             after_import("torch", watch.supervise)
         after_import("torch", watch.start_on_torch)
         after_import("mpi4py.MPI", watch.start_on_mpi)
@@ -83,7 +86,7 @@ def _on_torch() -> None:
     rank = os.environ.get("RANK")
     if rank and rank != os.environ.get(_TAKEN_RANK):
         os.environ[_TAKEN_RANK] = rank
-        wake(is_importing_torch=True)
+        wake(may_fork=True)
     elif _endings is None and sys.modules["torch"].distributed.is_available():
         _tripwires.append(_Tripwire("init_process_group", wakes=True))
         _tripwires.append(_Tripwire("destroy_process_group", wakes=False))

@@ -169,7 +169,7 @@ def _cover_children() -> None:
 
 
 def _run_here(main: Callable[[], None]) -> int:
-    endings = startup.wake()
+    endings = startup.wake(may_fork=True)
     if not _settings.latest.disable:
         _cover_children()
         unwatched.raise_doubt()

@@ -39,6 +39,11 @@ class Plan:
     reports: bool = True
     """Whether the loop logs, evaluates and saves, inside the step's block and around it."""
     width: int = 48
+    device: str = "cpu"
+    """Or "sim", the simulated device."""
+    average: bool = False
+    """Whether it keeps a moving average of the weights that is too large for the locker."""
+    two_optimizers: bool = False
 
 
 PLAN = Plan(**json.loads(sys.argv[1]))
@@ -133,16 +138,22 @@ def main():
         from accelerate import Accelerator
 
         accelerator = Accelerator(cpu=True, gradient_accumulation_steps=PLAN.accumulate)
+    elif PLAN.device == "sim":
+        from tests import simdevice
+
+        simdevice.init()
     else:
         dist.init_process_group("gloo")
+    device = torch.device(PLAN.device)
     size = dist.get_world_size()
     # Only rank 0 knows the seed, so a newcomer depends on the result of this broadcast.
-    seeds = [7 if RANK == 0 else None]
-    dist.broadcast_object_list(seeds)
-    torch.manual_seed(seeds[0])
+    shared_seed = torch.tensor([7 if RANK == 0 else 0], device=device)
+    dist.broadcast(shared_seed, 0)
+    seed = int(shared_seed)
+    torch.manual_seed(seed)
     data = Noisy(28 * size)
-    net = make_net()
-    torch.manual_seed(seeds[0] + RANK)
+    net = make_net().to(device)
+    torch.manual_seed(seed + RANK)
     random.seed(RANK)
     numpy.random.seed(RANK)
 
@@ -157,14 +168,22 @@ def main():
     if PLAN.stack == "fsdp2":
         from torch.distributed.fsdp import fully_shard
 
-        mesh = dist.init_device_mesh("cpu", (2, size // 2), mesh_dim_names=("replicas", "shards"))
+        mesh = dist.init_device_mesh(
+            PLAN.device, (2, size // 2), mesh_dim_names=("replicas", "shards")
+        )
         fully_shard(net[3], mesh=mesh)
         model = fully_shard(net, mesh=mesh)
     elif accelerator is None:
         model = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.002)
     else:
         model = net
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    weights = list(model.parameters())
+    second = torch.optim.SGD([weights.pop()], 0.01, 0.9) if PLAN.two_optimizers else None
+    optimizer = torch.optim.AdamW(weights, 0.01)
+    average = nn.Linear(1024, 1100, device=device) if PLAN.average else None
+    if average is not None:
+        nn.init.zeros_(average.weight)
+        nn.init.zeros_(average.bias)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
     scaler = torch.amp.GradScaler("cpu", 2.0**127, 2.0**20, 2.0**-30, 4, enabled=PLAN.scaler)
     if accelerator is not None:
@@ -185,13 +204,19 @@ def main():
         if (index + 1) % PLAN.accumulate:
             return False
         scaler.step(optimizer)
+        if second is not None:
+            at("between")
+            second.step()
+            second.zero_grad()
         scaler.update()
         return True
 
     def train(step, inputs, targets):
-        loss = (model(inputs) - targets).square().mean()
+        loss = (model(inputs.to(device)) - targets.to(device)).square().mean()
         at("forward")
         has_updated = update(loss)
+        if has_updated and average is not None:
+            average.bias.data.mul_(0.9).add_(net[0].bias.data.sum())
         at("updated")
         if PLAN.reports:
             total = loss.detach().clone()
@@ -207,7 +232,7 @@ def main():
         model.eval()
         with torch.no_grad():
             for number in range(2):
-                score = model(torch.randn(4, 16)).sum()
+                score = model(torch.randn(4, 16, device=device)).sum()
                 dist.all_reduce(score)
                 at(f"evaluation{number}")
         model.train()
@@ -217,10 +242,11 @@ def main():
         dist.barrier()
 
     global index
-    state = (optimizer, scheduler, scaler, tally)
+    state = (optimizer, second, scheduler, scaler, average, tally)
     options = {"epochs": PLAN.epochs, "retry": torch.OutOfMemoryError, "skip": KeyError}
     for step in collsafe.steps(loader, accelerator or model, *state, **options):
         index = step.index
+        (FOLDER / f"pid {RANK}").write_text(f"{os.getpid()} {index}")
         at("before")
         if PLAN.reports and index % 6 == 0:
             dist.barrier()
@@ -241,7 +267,10 @@ def main():
         "optimizer": digest(optimizer.state_dict()),
         "scheduler": digest(scheduler.state_dict()),
         "scaler": digest(scaler.state_dict()),
-        "random": digest([torch.rand(4), random.random(), numpy.random.rand()]),
+        "random": digest(
+            [torch.rand(4), torch.rand(4, device=device), random.random(), numpy.random.rand()]
+        ),
+        "average": digest(average and average.bias),
         "indices": tally.indices,
     }
     (FOLDER / f"result {RANK}").write_text(json.dumps(result))
