@@ -8,6 +8,7 @@ import sys
 
 NAMES = (
     "votes",
+    "block_calls",
     "mpi",
     "tap",
     "collective_calls",

@@ -19,6 +19,7 @@ import io
 import os
 import select
 import struct
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,8 @@ LISTS = 3
 """The exits take turns with this many lists: one is in use, one may still be read, one is empty."""
 DESCRIPTORS = LISTS + 2
 """The lists, the numbers and the bell."""
+LIST_START = 16
+"""These bytes are never cut off, so that the kernel need not find a new page for each vote."""
 
 _ENTRY = struct.Struct("qq")
 """An exit's number, and a ballot. An objection may come very late, so the number is checked."""
@@ -41,6 +44,8 @@ _NUMBERS_HEADER = struct.Struct("qq")
 """An exit's number, and the size of the record that follows."""
 _NUMBERS_BYTES = _NUMBERS_HEADER.size + wire.MAX_BYTES
 """The room for one rank's numbers. Only the pages that are written take up memory."""
+_WATCH_SECONDS = 100e-6
+"""A few times what it costs to fall asleep and be woken."""
 _ONE_RING = struct.pack("Q", 1)
 
 
@@ -55,6 +60,7 @@ def make_descriptors(size: int) -> list[int]:
         for _ in range(LISTS):
             descriptors.append(os.memfd_create("collsafe-ballots"))
             fcntl.fcntl(descriptors[-1], fcntl.F_SETFL, os.O_APPEND)
+            os.ftruncate(descriptors[-1], LIST_START)
         descriptors.append(os.memfd_create("collsafe-numbers"))
         os.ftruncate(descriptors[-1], 2 * size * _NUMBERS_BYTES)
         descriptors.append(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
@@ -120,7 +126,7 @@ class BallotBox:
         All ranks must have come to this exit, so that none still reads that list. The caller must
         not have left it, so that none can have begun to fill the list anew.
         """
-        self._lists[(exit_number - 1) % LISTS].truncate(0)
+        self._lists[(exit_number - 1) % LISTS].truncate(LIST_START)
 
     # The numbers that a block adds up
 
@@ -160,10 +166,19 @@ class BallotBox:
         self._lists[exit_number % LISTS].write(entry)
 
     def _read(self, exit_number: int) -> bytes:
-        return os.pread(self._lists[exit_number % LISTS].fileno(), self._max_bytes, 0)
+        return os.pread(self._lists[exit_number % LISTS].fileno(), self._max_bytes, LIST_START)
 
     def _ring(self) -> None:
         self._bell.write(_ONE_RING)
+
+    def watch(self, exit_number: int) -> bool:
+        """Return whether the vote passes within a moment, during which the thread stays awake."""
+        deadline = time.monotonic() + _WATCH_SECONDS
+        standing = Standing.OPEN
+        while standing is Standing.OPEN and time.monotonic() < deadline:
+            os.sched_yield()  # A rank that has yet to vote may be waiting for this core.
+            standing = self.standing(exit_number)
+        return standing is Standing.PASSED
 
     def sleep(self, waker: Any, seconds: float) -> None:
         """Wait for the bell, for at most ``seconds``. It may have been rung for an earlier exit.

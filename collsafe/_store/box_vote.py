@@ -46,6 +46,8 @@ class BoxVoter:
         standing = self._box.cast(block_exit.number, share)
         if standing is Standing.PASSED:
             return True
+        if standing is Standing.OPEN and self._box.watch(block_exit.number):
+            return True
         with team.job.lock:
             team.machine.voted(standing)
         return self._waiter.until(lambda: block_exit.gate is Standing.SHUT, self.hear_gate)

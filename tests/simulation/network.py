@@ -9,7 +9,8 @@ import io
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from collsafe._store.ballot_box import LISTS, BallotBox
+from collsafe._protocol.tally import Standing
+from collsafe._store.ballot_box import LIST_START, LISTS, BallotBox
 from collsafe._store.client import Dropped, Patience
 from collsafe._store.host_relay import HostRelay, Message
 
@@ -181,7 +182,7 @@ class _Memory:
     """What the ranks of a box share."""
 
     def __init__(self) -> None:
-        self.lists = [io.BytesIO() for _ in range(LISTS)]
+        self.lists = [io.BytesIO(bytes(LIST_START)) for _ in range(LISTS)]
         self.numbers: dict[int, bytes] = {}
         """By offset."""
         self.rings = 0
@@ -207,13 +208,16 @@ class Box(BallotBox):
 
     def _read(self, exit_number: int) -> bytes:
         self._scheduler.pause()
-        entries = self._lists[exit_number % LISTS].getvalue()
+        entries = self._lists[exit_number % LISTS].getvalue()[LIST_START:]
         assert len(entries) <= self._max_bytes, "a list was not emptied"
         return entries
 
     def _ring(self) -> None:
         self._scheduler.pause()
         self._memory.rings += 1
+
+    def watch(self, exit_number: int) -> bool:
+        return self.standing(exit_number) is Standing.PASSED
 
     def sleep(self, waker: Waker, seconds: float) -> None:
         waker.wait(seconds, lambda: self._memory.rings > self._rings_heard)
