@@ -94,6 +94,13 @@ def test_noise_that_cannot_be_taken_out_is_refused(through_data):
         assert rescue_loop(writes, step, place, through_data) == "refused", (writes, step, place)
 
 
+@pytest.mark.ranks(1)
+def test_a_clamp_beside_noise_is_not_lost_on_a_weight_that_was_not_sampled(monkeypatch):
+    monkeypatch.setattr("collsafe._step.tracking.sample_history._OTHERS_SAMPLED", 1)
+    sampled = nn.Linear(4, 4)  # noqa: F841  The oldest weight is the one that is sampled.
+    assert rescue_loop([*noise("backward", "ready", 1), CLAMP], 2, "backward") == "refused"
+
+
 @pytest.mark.slow
 @pytest.mark.ranks(1, timeout=300)
 @pytest.mark.parametrize("clamps", [[], [CLAMP]], ids=["plain", "clamped"])

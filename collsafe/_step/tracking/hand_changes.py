@@ -240,7 +240,9 @@ class HandChanges:
         if sound is not Sound.UPDATED:
             return sound
         # The counts cannot tell a clamp beside late noise from early noise that is undone late.
-        lacks_clamp = present.early and self._samples.has_early_change_lasted(key)
+        lacks_clamp = present.early and self._samples.may_early_change_have_lasted(
+            key, had_early_writes=habit.last.early > 0
+        )
         return Sound.UNKNOWN if lacks_clamp or key in self._copied_late_ids else sound
 
     def _was_swapped_back(self, weights: Sequence[torch.Tensor], rounds: dict[int, Round]) -> bool:

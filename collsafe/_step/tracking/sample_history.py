@@ -115,11 +115,13 @@ class SampleHistory:
         keys = weight_ids & updated.keys() & settled.keys()
         return bool(keys) and all(is_same(updated[key], settled[key]) for key in keys)
 
-    def has_early_change_lasted(self, weight_id: int) -> bool:
-        """Whether the previous round's early writes are seen to have stayed until its update."""
+    def may_early_change_have_lasted(self, weight_id: int, had_early_writes: bool) -> bool:
+        """Whether the previous round's early writes may have stayed until its update."""
         if len(self._rounds) < 2 or self._rounds[-2].may_change_early:
             return False
         updated, settled, last, _ = self._rounds_of(weight_id, None, is_counted=False)[-2]
+        if updated is None:  # Most weights are sampled only after their first round with writes.
+            return had_early_writes
         return not is_same(updated, last) and is_same(settled, last)
 
     def find_perturbed(
