@@ -122,6 +122,7 @@ class StoreMonitor(Monitor):
         self._trouble: Exception | None = None
         self._stop_request: _StopRequest | None = None
         self._last_failure_at: float | None = None
+        self._watched_at: float | None = None
 
     # Called by other threads
 
@@ -383,9 +384,17 @@ class StoreMonitor(Monitor):
             self._gatekeeper.shut(block_exit)
         elif isinstance(duty, File):
             return self._file(block_exit, duty)
+        elif block_exit.is_frozen and self._has_just_watched():
+            # Events follow each other closely now, and a look after each would hold the next up.
+            return timing.POLL
         else:
             return self._watch()
         return 0
+
+    def _has_just_watched(self) -> bool:
+        if self._watched_at is None or self._roll_caller.is_collecting:
+            return False
+        return self._now() - self._watched_at < timing.POLL
 
     def _end(self, verdict: Verdict) -> None:
         """End the job on this rank."""
@@ -411,6 +420,7 @@ class StoreMonitor(Monitor):
 
     def _watch(self) -> float:
         """Look at the thread, and make or continue a roll call. Return for how long to listen."""
+        self._watched_at = self._now()
         exit_number = self._machine.exit.number
         self._keep_house()
         if self.job.state.ended:
