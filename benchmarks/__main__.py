@@ -14,6 +14,8 @@ NAMES = (
     "collective_calls",
     "generation",
     "steps",
+    "step_calls",
+    "unchanged",
     "device",
     "surroundings",
     "replicas",
