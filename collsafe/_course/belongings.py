@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from collsafe._frameworks import registry
 from collsafe._frameworks.interface import Driver, Framework
-from collsafe._step.inventory import groups, replicas, wrappers
+from collsafe._step.inventory import groups, inventory, replicas, wrappers
 from collsafe._torch import survey
 
 __protected__ = True
@@ -52,6 +52,7 @@ class Belongings:
                 if all(thing is not other for other in state) or _is_trained(thing, trained_ids)
             ]
         ) or (wrappers.outermost() if groups.is_initialized() else [])
+        inventory.install()  # A driver holds only the inner module, whose wrapper must be found.
         self.adapters: list[Framework] = _once_by_wrapper(wrappers.adapters_for(self.models))
         self.weights = self._find_weights()
 

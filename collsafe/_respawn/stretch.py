@@ -15,6 +15,7 @@ from collsafe._runtime.block import Block, TrainingState
 from collsafe._runtime.team import Team
 
 __protected__ = True
+__repeats_collectives__ = True
 
 MAX_BYTES = 256 * 2**20
 """How much memory the copies of a stretch may hold. A sound run must still fit."""

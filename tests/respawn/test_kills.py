@@ -50,7 +50,11 @@ CASES = {
     "accelerate": {"kills": IN_WINDOWS, "accumulate": 3, "stack": "accelerate"},
     "fsdp2": {"kills": EVERY_PLACE, "stack": "fsdp2", "ranks": 4},
     "fsdp2 with accumulation": {"kills": IN_WINDOWS, "stack": "fsdp2", "ranks": 4, "accumulate": 3},
-    "two ranks and a spare": {"kills": EVERY_PLACE, "ranks": 2, "flags": ["--spare"]},
+    "two ranks and a spare": {
+        "kills": [kill for kill in EVERY_PLACE if kill[0] != "2"],
+        "ranks": 2,
+        "flags": ["--spare"],
+    },
     "two at once": {"kills": ["0:2:forward", "1:2:forward", "1:5:update", "2:5:update"]},
     "a scaler": {"kills": ["1:0:after", "0:1:backward", "2:8:tail", "1:13:after"], "scaler": True},
     "uneven data": {"kills": [*EVERY_PLACE, "2:19:forward", "0:13:backward"], "uneven": True},

@@ -219,7 +219,7 @@ def main():
             average.bias.data.mul_(0.9).add_(net[0].bias.data.sum())
         at("updated")
         if PLAN.reports:
-            total = loss.detach().clone()
+            total = loss.detach() * step.weight
             dist.all_reduce(total)
             note("loss", index, total.item())
         if has_updated:
@@ -241,6 +241,8 @@ def main():
         note("checkpoint", index, digest([net.state_dict(), scheduler.state_dict()]))
         dist.barrier()
 
+    # What a late import writes would pass for a checkpoint of this tiny model.
+    sys.dont_write_bytecode = True
     global index
     state = (optimizer, second, scheduler, scaler, average, tally)
     options = {"epochs": PLAN.epochs, "retry": torch.OutOfMemoryError, "skip": KeyError}

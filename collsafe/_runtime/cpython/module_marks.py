@@ -35,6 +35,9 @@ class Mark(enum.Enum):
     ISSUES_COLLECTIVES = "__issues_collectives__"
     """A thread with one of this module's frames on its stack is inside a collective."""
 
+    REPEATS_COLLECTIVES = "__repeats_collectives__"
+    """This module issues earlier collectives again, so its callers tell nothing about them."""
+
     WRAPS_MPI = "__wraps_mpi__"
     """This module passes the user's calls on to MPI, so its caller tells which call it is."""
 

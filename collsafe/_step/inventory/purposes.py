@@ -19,6 +19,7 @@ from collsafe._frameworks.interface import Reader
 from collsafe._protocol.ops import NO_PURPOSE, Purpose
 from collsafe._protocol.text import clip
 from collsafe._runtime.cpython import frames
+from collsafe._runtime.cpython.module_marks import Mark, has_mark
 from collsafe._step.inventory import unused
 from collsafe._store import lookout
 from collsafe._torch.tap import origins
@@ -63,6 +64,8 @@ def _find_reader(frame: FrameType) -> origins.PurposeReader | None:
     """Return what reads a purpose from the frames of this frame's function, if they show one."""
     if frame.f_code is _MODULE_CALL:
         return _purpose_of_module
+    if has_mark(frame, Mark.REPEATS_COLLECTIVES):
+        return lambda _: NO_PURPOSE
     reader = registry.reader_for(f"{frames.module_of(frame)}:{frame.f_code.co_name}")
     if reader is None:
         return None
