@@ -162,7 +162,7 @@ def _is_asked_to_guard() -> bool:
 
 
 def _on_framework() -> None:
-    if _is_asked_to_guard():
+    if _is_asked_to_guard() or _run_options.RESPAWN.text():
         from collsafe._program import guards
 
         guards.install()

@@ -6,11 +6,12 @@ decided by what all of them have heard, so they do it after the same blocks.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import socket
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -53,11 +54,23 @@ class _Suspicion:
 
 _suspicions: weakref.WeakKeyDictionary[Any, _Suspicion] = weakref.WeakKeyDictionary()
 """The suspicions by team, since ranks may name different targets but leave its blocks together."""
+_is_put_off = False
 
 
 def forget() -> None:
     """Call off the rechecks that are due. Every rank must call it at the same point."""
     _suspicions.clear()
+
+
+@contextlib.contextmanager
+def put_off() -> Iterator[None]:
+    """No recheck is made inside. Every rank must enter it at the same point."""
+    global _is_put_off
+    was_put_off, _is_put_off = _is_put_off, True
+    try:
+        yield
+    finally:
+        _is_put_off = was_put_off
 
 
 def after_recovery(team: Team, tracked: TrackedStep, verdict: Verdict, how: str) -> None:
@@ -72,7 +85,7 @@ def after_recovery(team: Team, tracked: TrackedStep, verdict: Verdict, how: str)
 
 def after_pass(team: Team, tracked: TrackedStep) -> None:
     """Recheck after a step has passed. All ranks raise ``DivergenceError`` if replicas differ."""
-    if not _suspicions or team not in _suspicions:
+    if not _suspicions or _is_put_off or team not in _suspicions:
         return
     suspicion = _suspicions[team]
     aftermath = suspicion.aftermath

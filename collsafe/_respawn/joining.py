@@ -60,6 +60,13 @@ def begin(member: Member, team: Team, limit: str, replace: Callable[[], bool]) -
     return True
 
 
+def await_summons(member: Member) -> None:
+    """A spare waits here. A loop calls it before ``begin`` if its set-up must not all run ahead."""
+    if member.summons is None:
+        member.summons = member.life.await_summons()
+        member.birth = member.summons.generation
+
+
 def _underlying_store() -> dist.Store:
     store = internals.default_store()
     while isinstance(store, dist.PrefixStore):
@@ -80,8 +87,7 @@ def _join(member: Member) -> None:
         member.set_up.tape.check_is_at_end()
     except OffTape as difference:
         member.give_up_as_newcomer(str(difference))
-    member.summons = member.life.await_summons()
-    member.birth = member.summons.generation
+    await_summons(member)
     member.mode, member.tape = Mode.HELD, None
     member.stretch = Stretch(member.open_blocks)
     members = member.follow_departures(member.birth - 1)
