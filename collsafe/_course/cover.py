@@ -302,7 +302,11 @@ class Cover(Rewinder):
     def before_backward(self, call: BackwardCall) -> None:
         super().before_backward(call)
         giving = self._giving_now
-        if giving is not None and giving.rehearsal is not None and giving.update_count:
+        if giving is None or giving.rehearsal is None:
+            return
+        if giving.is_rehearsing:
+            giving.rehearsal.before_backward()
+        elif giving.update_count:
             # Its graph may be of the rehearsal's forward pass.
             self._member.give_up_as_newcomer(_PASS_AFTER_UPDATE)
 

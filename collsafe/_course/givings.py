@@ -20,6 +20,7 @@ from collsafe._protocol.messages import Verdict
 from collsafe._protocol.text import first_line
 from collsafe._recovery.retrying.series import Go
 from collsafe._recovery.step import Step
+from collsafe._respawn import team
 from collsafe._respawn.member import GivenUp, Member
 from collsafe._runtime.cpython import frames
 from collsafe._torch import survey
@@ -110,6 +111,10 @@ class CoveredGiving(Giving):
         rehearsal.end()
         if rehearsal.last_update:
             self._member.give_up_as_newcomer(_explain_miss(error))
+        step_block = self._member.step_block
+        if rehearsal.outcome is not Outcome.PASSED and step_block is not None:
+            # What the wrappers do next, such as to sync buffers, must be as on the survivors.
+            team.discard_alone(self._member, step_block.block)
         with contextlib.suppress(GivenUp):
             self.go.block.close(GivenUp())  # So that the block draws no conclusion.
         self.was_given_up = True

@@ -43,10 +43,14 @@ class Rehearsal:
         self._cleanup.enter_context(unchecked())
         self._cleanup.enter_context(tracker.without_gradients())
 
+    def before_backward(self) -> None:
+        """A step that has failed has its loss by now. The rest would only report made-up values."""
+        if self.outcome is not Outcome.PASSED:
+            raise GivenUp
+
     def before_update(self, optimizer: Any) -> None:
         """Nothing can call off an optimizer's step, but it can be left with nothing to update."""
-        if not self.last_update and self.outcome is not Outcome.PASSED:
-            raise GivenUp
+        self.before_backward()
         self._update_count += 1
         self._emptied = (optimizer, optimizer.param_groups)
         optimizer.param_groups = [{**group, "params": []} for group in optimizer.param_groups]

@@ -24,6 +24,11 @@ from collsafe._uneven.turns import Memory, Turns
 
 __protected__ = False
 
+_LEAD_IN = 4
+"""How many fetches before the window are repeated with their own random state.
+
+A loader may read ahead, as Accelerate's does, and so draw for a batch during an earlier fetch.
+"""
 _MAX_EPOCHS_KEPT = 64
 """For a loader whose workers live on, and carry their random state from one epoch to the next."""
 
@@ -62,9 +67,12 @@ class Trail:
     index: int = 0
     memory: Memory | None = None
     starts: dict[int, _EpochStart] = field(default_factory=dict)
-    bookmark: _Bookmark | None = None
+    bookmarks: tuple[_Bookmark, ...] = ()
+    """Oldest first. Reading begins at the first of an epoch, if it has any."""
     fetches: list[_Fetch] = field(default_factory=list)
-    """Those of the window. Without a bookmark, also the one before, only to compare its print."""
+    """Those of the window, and of its lead-in."""
+    first_exact: tuple[int, int] = (0, 0)
+    """The epoch and the number of the first of those that must give the same batch again."""
     seconds: float = 0.0
     """How long the present epoch has lasted. Reading up to here cannot take longer."""
 
@@ -94,14 +102,20 @@ class Reader:
 
     # In a sound run
 
+    def _start_of_epoch(self) -> _EpochStart:
+        """That of the present epoch. The first call must come before its first fetch."""
+        starts = self.trail.starts
+        if self._feed.epoch not in starts:
+            states = [generator.get_state() for generator in self._loaders_generators()]
+            starts[self._feed.epoch] = _EpochStart(Frozen(states, is_own=True))
+            self._epoch_began_at = time.monotonic()
+        return starts[self._feed.epoch]
+
     def trail_now(self, begins_window: bool) -> Trail:
         """The trail for a mark. With ``begins_window``, no earlier batch is needed any more."""
         feed = self._feed
+        self._start_of_epoch()
         trail = self.trail
-        if feed.epoch not in trail.starts:
-            states = [generator.get_state() for generator in self._loaders_generators()]
-            trail.starts[feed.epoch] = _EpochStart(Frozen(states, is_own=True))
-            self._epoch_began_at = time.monotonic()
         trail = replace(
             trail,
             epoch=feed.epoch,
@@ -111,34 +125,51 @@ class Reader:
             fetches=trail.fetches[:],
             seconds=time.monotonic() - self._epoch_began_at,
         )
+        if begins_window or not feed.number:
+            trail.bookmarks += self._bookmark()
         if begins_window:
-            trail.bookmark = self._bookmark()
-            last = [] if trail.bookmark else trail.fetches[-1:]
-            trail.fetches = [fetch for fetch in last if fetch.epoch == feed.epoch]
-            kept_count = _MAX_EPOCHS_KEPT if self._has_lasting_workers else 0
-            trail.starts = {
-                epoch: start
-                for epoch, start in trail.starts.items()
-                if epoch < kept_count or epoch == feed.epoch
-            }
+            self._shorten(trail)
         return trail
 
-    def _bookmark(self) -> _Bookmark | None:
+    def _shorten(self, trail: Trail) -> None:
+        """Drop what only the earlier windows have needed."""
+        first = max(0, trail.number - _LEAD_IN)
+        bookmarks = [bookmark for bookmark in trail.bookmarks if bookmark.epoch == trail.epoch]
+        early = [bookmark for bookmark in bookmarks if bookmark.number <= first]
+        if early:
+            first = early[-1].number
+            bookmarks = bookmarks[len(early) - 1 :]
+        # A rank that has run out needs an item to pad with, which only reading from 0 gives it.
+        has_run_out = self._feed.turns is not None and self._feed.turns.has_run_out
+        trail.bookmarks = () if has_run_out else tuple(bookmarks)
+        trail.fetches = [
+            fetch for fetch in trail.fetches if fetch.epoch == trail.epoch and fetch.number >= first
+        ]
+        trail.first_exact = (trail.epoch, trail.number - 1)
+        kept_count = _MAX_EPOCHS_KEPT if self._has_lasting_workers else 0
+        trail.starts = {
+            epoch: start
+            for epoch, start in trail.starts.items()
+            if epoch < kept_count or epoch == trail.epoch
+        }
+
+    def _bookmark(self) -> tuple[_Bookmark, ...]:
+        """One for the present place, unless the loader has no state."""
         feed = self._feed
         # Before its first batch, the question may start the loader, and so draw random numbers.
-        # And a rank that has run out needs an item to pad with, which only reading gives it.
-        if not self._has_state or not feed.index or (feed.turns and feed.turns.has_run_out):
-            return None
+        if not self._has_state or not feed.index:
+            return ()
         data: Any = feed.data
         try:
-            return _Bookmark(feed.epoch, feed.number, Frozen(data.state_dict(), is_own=True))
+            return (_Bookmark(feed.epoch, feed.number, Frozen(data.state_dict(), is_own=True)),)
         except Exception:  # Accelerate's loaders all have the method, and only some a state.
             self._has_state = False
-            return None
+            return ()
 
     def fetch(self) -> Entry | None:
         feed = self._feed
         epoch, number = feed.epoch, feed.number
+        start = self._start_of_epoch()
         random = Frozen(random_state(), is_own=True)
         tape = Tape(has_blocks=False)
         self._member.tape = tape
@@ -147,10 +178,7 @@ class Reader:
         finally:
             self._member.tape = None
         if number == 0:
-            self.trail_now(begins_window=False)
-            start = self.trail.starts.get(epoch)
-            if start is not None:
-                self.trail.starts[epoch] = replace(start, random=random, tape=tape)
+            self.trail.starts[epoch] = replace(start, random=random, tape=tape)
         if entry is not None:
             self.talks_in_each_fetch |= bool(number and len(tape))
             print_ = batches.print_of(entry.held[0]) if entry.held else None
@@ -174,10 +202,9 @@ class Reader:
         self, reads_earlier_epochs: bool
     ) -> tuple[dict[tuple[int, int], tuple[Turns, Any]], bool]:
         trail = self.trail
-        bookmark = trail.bookmark
         fetches = {(fetch.epoch, fetch.number): fetch for fetch in trail.fetches}
         first_epoch = min([trail.epoch, *(fetch.epoch for fetch in trail.fetches)])
-        if self._has_lasting_workers and first_epoch and bookmark is None:
+        if self._has_lasting_workers and first_epoch and not self._first_bookmark(first_epoch):
             self._start_lasting_workers(first_epoch, reads_earlier_epochs)
 
         found = {}
@@ -187,7 +214,7 @@ class Reader:
             end = trail.number if epoch == trail.epoch else end
             for turns, number, item in self._read_epoch(epoch, end, fetches):
                 fetch = fetches.get((epoch, number))
-                if fetch is not None:
+                if fetch is not None and (epoch, number) >= trail.first_exact:
                     found[epoch, number] = (turns, item)
                     are_same &= fetch.print is None or fetch.print == batches.print_of(item)
         return found, are_same
@@ -206,15 +233,13 @@ class Reader:
             generator.set_state(state)
 
         first = 0
-        bookmark = self.trail.bookmark
+        bookmark = self._first_bookmark(epoch)
         data: Any = feed.data
         if end:
             turns = feed.begin_epoch(epoch)
-        if bookmark is not None and bookmark.epoch == epoch:
+        if bookmark is not None:
             first = bookmark.number
             data.load_state_dict(bookmark.state.thaw())
-        if first == end and end:
-            return  # The next fetch starts the loader, which goes on from its state.
         if not end or start.random is None:
             return  # The epoch begins in the usual way.
 
@@ -225,6 +250,13 @@ class Reader:
                 if fetch is not None and number:
                     set_random_state(fetch.random.thaw())
                 yield turns, number, turns.read_alone()
+
+    def _first_bookmark(self, epoch: int) -> _Bookmark | None:
+        """The place from which the epoch is read. None if that is its start, with no state."""
+        trail = self.trail
+        first = min((fetch.number for fetch in trail.fetches if fetch.epoch == epoch), default=0)
+        found = (mark for mark in trail.bookmarks if mark.epoch == epoch and mark.number <= first)
+        return next(found, None)
 
     @contextlib.contextmanager
     def _playing(self, tape: Tape) -> Iterator[None]:

@@ -19,6 +19,7 @@ from collsafe._torch.tap.tap import Kernel
 
 __protected__ = True
 __may_wait_for_device__ = True
+__detours__ = True
 
 
 class Route(NamedTuple):

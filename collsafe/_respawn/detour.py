@@ -19,6 +19,7 @@ from collsafe._torch.tap import tap
 
 __protected__ = True
 __may_wait_for_device__ = True
+__detours__ = True
 
 _PASSED_ON = (Mode.STEP, Mode.ASIDE, Mode.PLAIN)
 

@@ -15,7 +15,7 @@ from collsafe._backends.single import SingleTeam
 from collsafe._protocol import report
 from collsafe._protocol.causes import asks_to_exit, causes_of
 from collsafe._protocol.facts import BACKWARD
-from collsafe._protocol.messages import Verdict
+from collsafe._protocol.messages import Problem, Verdict
 from collsafe._respawn.member import GivenUp, Member, Mode
 from collsafe._respawn.stretch import Entered, Left, OpenBlock, Stretch
 from collsafe._respawn.tape import OffTape
@@ -219,17 +219,22 @@ def end_rehearsal(member: Member) -> None:
     member.stretch = Stretch(member.open_blocks)
 
 
+def discard_alone(member: Member, block: Block) -> Problem | None:
+    """Put a step back, as for a retry, but with no peer. Returns why that cannot be done."""
+    with member.in_mode(Mode.ALONE):
+        problem = block.state.discard({*block.state.facts(), BACKWARD})
+        if problem is None:
+            block.state.rewind()
+    return problem
+
+
 def _discard(member: Member, block: Block) -> bool:
-    """Put a step back, as for a skip, but with no peer. Returns whether that has worked."""
+    """Put back a step that has lost a rank. If that fails, so does the job."""
     job = member.job
     assert job is not None
     # Until the abort is through, an operation of the step may yet write to its tensors.
     job.is_released.wait(member.patience)
-    with member.in_mode(Mode.ALONE):
-        facts = {*block.state.facts(), BACKWARD}
-        problem = block.state.discard(facts)
-        if problem is None:
-            block.state.rewind()
+    problem = discard_alone(member, block)
     if problem is not None:
         member.fail(f"rank {job.rank} cannot put its step back: {problem.detail}")
     return problem is None

@@ -61,11 +61,15 @@ CASES = {
     "uneven windows": {"kills": IN_WINDOWS, "uneven": True, "accumulate": 3},
     "workers": {"kills": ["1:2:forward", "0:9:tail", "2:14:backward"], "workers": 1},
     "lasting workers": {"kills": ["1:9:forward", "0:16:tail"], "workers": 1, "persistent": True},
+    "a loader with a state": {
+        "kills": ["1:2:forward", "0:7:tail", "2:13:backward", "1:14:before"],
+        "resumable": True,
+    },
     "a large average": {"kills": ["1:2:forward", "0:3:update", "2:7:save"], "average": True},
     "two optimizers": {"kills": ["1:2:between", "0:4:update", "2:6:tail"], "two_optimizers": True},
     "retries and skips": {
         "kills": [
-            *("1:2:backward:oom", "0:2:update", "2:4:forward:bad", "1:5:forward"),
+            *("1:2:backward:oom", "0:2:update", "2:4:backward:bad", "1:5:forward"),
             *("0:7:backward:oom", "2:7:after", "1:10:backward:bad", "0:10:after"),
         ],
         "accumulate": 3,

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, default_collate
 
 import collsafe
 
@@ -34,6 +34,8 @@ class Plan:
     accumulate: int = 1
     workers: int = 0
     persistent: bool = False
+    resumable: bool = False
+    """Whether the data is a stream with a ``state_dict``, which goes on from epoch to epoch."""
     scaler: bool = False
     uneven: bool = False
     reports: bool = True
@@ -88,6 +90,28 @@ class Noisy(Dataset):
     def __getitem__(self, row):
         noise = torch.randn(16) * random.random() * float(numpy.random.rand())
         return self.inputs[row] + 0.1 * noise, self.targets[row]
+
+
+class Stream:
+    """Gives other batches in each epoch, and cannot be read again without its state."""
+
+    def __init__(self, data):
+        self.data = data
+        self.count = 0
+
+    def __iter__(self):
+        while True:
+            rows = [self.data[(5 * self.count + RANK + row) % len(self.data)] for row in range(4)]
+            self.count += 1
+            yield default_collate(rows)
+            if self.count % 7 == 0:
+                return
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
 
 
 class Tally:
@@ -158,7 +182,9 @@ def main():
     numpy.random.seed(RANK)
 
     loading = {"num_workers": PLAN.workers, "persistent_workers": PLAN.persistent}
-    if PLAN.uneven:
+    if PLAN.resumable:
+        loader = Stream(data)
+    elif PLAN.uneven:
         loader = DataLoader(Subset(data, range(4 * RANK, 28)), 4, shuffle=True, **loading)
     elif accelerator is None:
         loader = DataLoader(data, 4, sampler=DistributedSampler(data), **loading)

@@ -35,6 +35,9 @@ class Mark(enum.Enum):
     ISSUES_COLLECTIVES = "__issues_collectives__"
     """A thread with one of this module's frames on its stack is inside a collective."""
 
+    DETOURS = "__detours__"
+    """This module lies between the dispatcher and the tap, so its caller has issued the call."""
+
     REPEATS_COLLECTIVES = "__repeats_collectives__"
     """This module issues earlier collectives again, so its callers tell nothing about them."""
 

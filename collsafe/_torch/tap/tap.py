@@ -23,6 +23,7 @@ from collsafe import _trace
 from collsafe._protocol.ops import NEW_GROUP, NOBODY, Channel
 from collsafe._runtime import contacts, patches
 from collsafe._runtime.cpython import frames
+from collsafe._runtime.cpython.module_marks import Mark, has_mark
 from collsafe._settings import log
 from collsafe._torch import groups, internals
 from collsafe._torch.device import devices
@@ -165,7 +166,7 @@ def _make_kernel(operator: internals.Operator) -> Callable[..., Any]:
 
         # The dispatcher is C++, so the frame before this one is the Python code that called it.
         caller = sys._getframe().f_back
-        while detour and caller and frames.module_of(caller).startswith("collsafe._respawn"):
+        while detour and caller and has_mark(caller, Mark.DETOURS):
             caller = caller.f_back
 
         how_queued = None
