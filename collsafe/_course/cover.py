@@ -382,6 +382,7 @@ class Cover(Rewinder):
         except GivenUp:
             return
         self._must_compare = False
+        notices.replicas_compared()
         if self._arrival is None:
             return
         if was_apart:

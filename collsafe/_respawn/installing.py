@@ -15,7 +15,7 @@ from collsafe._respawn import member as members_home
 from collsafe._respawn.member import Member, Mode
 from collsafe._respawn.supervisor import Life
 from collsafe._respawn.team import LastingTeams
-from collsafe._runtime import ending
+from collsafe._runtime import ending, succession
 from collsafe._torch import internals
 from collsafe._torch.tap import tap
 
@@ -33,6 +33,7 @@ def install(life: Life, timeout: float, is_strict: bool) -> Member:
     current.find_lasting_team = LastingTeams(member).find
     tap.detour = functools.partial(detour.make_kernel, member)
     if life.is_newcomer:
+        succession.hide()
         # Its groups must connect to nobody. They are never used, since they get successors.
         os.environ["TORCH_GLOO_LAZY_INIT"] = "1"
         os.environ.pop("TORCH_DIST_INIT_BARRIER", None)

@@ -24,16 +24,16 @@ from collsafe._backends.c10d import current, program
 from collsafe._backends.c10d.job import TorchJob
 from collsafe._protocol import report
 from collsafe._protocol.causes import message_of, verdict_of
-from collsafe._protocol.membership import blamed_by, stuck_in
+from collsafe._protocol.membership import blamed_by
 from collsafe._protocol.messages import Problem, Verdict
 from collsafe._protocol.sums import Key
 from collsafe._protocol.text import name_ranks
 from collsafe._recovery.exchange import add_up
+from collsafe._respawn import notices
 from collsafe._respawn.link import Link
 from collsafe._respawn.member import Member, Mode
 from collsafe._runtime.cpython.unwind import Unwind
 from collsafe._runtime.team import Team
-from collsafe._settings import log
 from collsafe._torch import successors
 
 __protected__ = True
@@ -107,6 +107,7 @@ def _meet_until_done(member: Member, trainee: Trainee) -> bool:
         obstacle = _obstacle(member, trainee) if trainee.has_model else ""
         if obstacle:
             members.refuse(obstacle)
+        earlier_generation = members.membership.generation
         generation = members.move_on() if members.await_word() else None
         if generation is None:
             if member.job is not None and member.is_paused:
@@ -114,6 +115,8 @@ def _meet_until_done(member: Member, trainee: Trainee) -> bool:
             return False
 
         loss = _loss_of(member)
+        departures = members.membership.departures[:generation]
+        notices.meeting_begins(departures, earlier_generation, member.patience)
         job = _start(member, generation)
         try:
             _meet(member, trainee, job, loss)
@@ -141,10 +144,7 @@ def _loss_of(member: Member) -> Verdict:
     missed = members.membership.departures[job.generation :]
     survivors = set(range(job.size)) - {departure.rank for departure in missed}
     if job.rank == min(survivors, default=job.rank):
-        text = report.headline(verdict)
-        if stuck_in(verdict):
-            text = report.render(Verdict(verdict.causes))  # It shows where the rank was stuck.
-        log.warning("collsafe: waiting for a new process: %s", text)
+        notices.waiting_for_newcomer(verdict)
     return Verdict(verdict.causes)
 
 

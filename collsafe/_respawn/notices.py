@@ -1,19 +1,48 @@
-"""What the log and the journal say of replacements."""
+"""What the log, the journal and the status say of replacements."""
 
 from __future__ import annotations
 
 import functools
-import socket
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from collsafe._protocol import report
+from collsafe._protocol.membership import Departure, stuck_in
 from collsafe._protocol.messages import Verdict
 from collsafe._protocol.text import printable
-from collsafe._runtime import journal
+from collsafe._runtime import journal, succession
 from collsafe._settings import log
 
 __protected__ = True
+
+
+def waiting_for_newcomer(loss: Verdict) -> None:
+    """Call it on one survivor."""
+    text = report.headline(loss)
+    stuck = stuck_in(loss)
+    if stuck:
+        text = report.render(Verdict(loss.causes))  # It shows where the rank was stuck.
+        hosts = {
+            rank: host
+            for cause in loss.causes
+            for rank, host in zip(cause.ranks, cause.hosts, strict=True)
+            if rank in stuck
+        }
+        journal.wait_for_stuck(text, hosts)
+    log.warning("collsafe: waiting for a new process: %s", text)
+
+
+def meeting_begins(departures: Sequence[Departure], known_count: int, patience: float) -> None:
+    """Call it on all ranks. The departures after the first ``known_count`` are the news."""
+    ranks = tuple(departure.rank for departure in departures)
+    missing = frozenset(ranks[known_count:])
+    succession.begin_replacement(succession.Replacement(missing, patience, history=ranks))
+
+
+def replicas_compared() -> None:
+    """Call it on all ranks."""
+    succession.end_replacement()
 
 
 def cannot_help(reason: str) -> None:
@@ -54,7 +83,8 @@ class Arrival:
     """Each is a clause on something that may differ from a run without the loss."""
 
     def tell(self, batch_index: int) -> None:
-        seconds = time.monotonic() - self.died_at
+        deaths, first_death_at = succession.take_deaths(self.died_at)
+        seconds = time.monotonic() - first_death_at
         text = (
             f"rank {self.rank} has been replaced in {seconds:.1f} s, with the model of rank "
             f"{self.donor}. Training goes on with batch {batch_index}."
@@ -65,13 +95,6 @@ class Arrival:
                 f"{', and since '.join(self.caveats)}."
             )
         log.warning("collsafe: %s", text)
-        if journal.is_on():
-            journal.record(
-                "replacement",
-                {self.rank: socket.gethostname()},
-                cause=self.loss.causes[0].type_name,
-                message=f"{report.headline(self.loss)}. Then {text}",
-                seconds_lost=round(seconds, 3),
-                donor=self.donor,
-                caveats=self.caveats,
-            )
+        journal.replacement(
+            self.loss, seconds, donor=self.donor, caveats=self.caveats, deaths=deaths
+        )

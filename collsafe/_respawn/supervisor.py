@@ -20,7 +20,7 @@ from typing import NamedTuple
 from collsafe._protocol import timing, wire
 from collsafe._protocol.membership import Departure
 from collsafe._respawn.locker import Locker
-from collsafe._runtime import orphans
+from collsafe._runtime import orphans, succession
 from collsafe._runtime.signals import relay
 from collsafe._store.client import StoreLost, patient_for
 from collsafe._store.departures import Contact, DepartureLog
@@ -90,6 +90,7 @@ def take_over(rank: int, budget: int, keeps_spare: bool) -> Life:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()  # Each worker would write the buffer again.
+    succession.begin()
     supervisor = _Supervisor(rank, budget, keeps_spare)
     try:
         relay.end_as(supervisor.run())
@@ -123,6 +124,7 @@ class _Supervisor:
         while True:
             status = self._attend(worker)
             died_at = time.monotonic()
+            succession.note_death(died_at)
             generation = self._report(status)
             # What a program that has ended well has left running, it has meant to leave.
             worker.remove(with_its_children=status != 0)

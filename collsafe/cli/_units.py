@@ -46,6 +46,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{plural}"
 
 
+def times(number: int) -> str:
+    """Such as ``once``, ``twice`` or ``3 times``."""
+    return {1: "once", 2: "twice"}.get(number, f"{number:,} times")
+
+
 def moment(seconds_since_1970: float) -> str:
     """The date and time in the reader's zone, such as ``2026-12-29 10:44:53 CET``."""
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds_since_1970))

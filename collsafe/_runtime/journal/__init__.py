@@ -29,7 +29,7 @@ from typing import Any
 from collsafe import _settings
 from collsafe._protocol import report, timing
 from collsafe._protocol.messages import Verdict
-from collsafe._runtime import exit_calls, launchers
+from collsafe._runtime import exit_calls, launchers, succession
 from collsafe._runtime.journal import alerts, endings, program, records
 from collsafe._runtime.journal.alerts import Listener as Listener
 from collsafe._runtime.journal.alerts import listeners as listeners
@@ -50,7 +50,7 @@ _trainer_step: int | None = None
 
 def is_on() -> bool:
     """Whether records would go anywhere."""
-    return bool(_settings.latest.journal or listeners)
+    return bool(_settings.latest.journal or listeners) and not succession.is_hidden
 
 
 # The run
@@ -59,12 +59,21 @@ def is_on() -> bool:
 def join(job: str, rank: int, size: int) -> None:
     """Begin a new run. ``job`` is a name that all its ranks share, and that no other job has."""
     earlier = _history
+    legacy = succession.legacy
+    if legacy is not None and succession.replacement is not None and earlier.legacy is None:
+        # This is a newcomer. Its set-up may have opened a step, so its history goes on.
+        run().take_over(job, rank, size, legacy)
+        _open_file(_history)
+        return
     if earlier.pid == os.getpid() and earlier.ending is None:
         # The process has run blocks by itself, or on another back end, and now goes on in this job.
         _write_exit(earlier, endings.FINISHED, continued_as=job)
     elif earlier.pid == os.getpid() and earlier.ending == endings.LEFT:
         _write_exit(earlier, endings.FINISHED)  # Its program has gone on to make another group.
     _begin_run(RunHistory(job, rank, size))
+    _history.legacy = legacy
+    if legacy is not None:
+        _history.bequeath(legacy)
     _open_file(_history)
 
 
@@ -122,7 +131,10 @@ def begin_step(number: int | None = None, trainer_step: int | None = None) -> bo
     history.trainer_step = trainer_step
     history.step_number = history.finished_steps if number is None else number
     history.lost_since = time.monotonic()
+    history.waiting_accounted_for = history.seconds_waiting
     history.shapes = {}
+    if history.legacy is not None:
+        history.bequeath(history.legacy)
     if history.lost_since - history.totalled_at > timing.TOTALS_INTERVAL:
         _write_totals()  # A single process has no monitor that would.
     return True
@@ -144,6 +156,8 @@ def end_step(counts: bool = True) -> None:
         _history.finished_steps += 1
     _history.is_in_step = False
     _history.lost_since = None
+    if _history.legacy is not None:
+        _history.bequeath(_history.legacy)
 
 
 def name_trainer_step() -> str:
@@ -158,7 +172,8 @@ def sample(is_waiting: bool) -> None:
     """
     history = run()
     now = time.monotonic()
-    history.sample(now, is_waiting)
+    # The wait for a newcomer is part of what its own record says.
+    history.sample(now, is_waiting and succession.replacement is None)
     if now - history.totalled_at > timing.TOTALS_INTERVAL:
         _write_totals()
 
@@ -212,7 +227,7 @@ def wait(text: str, late: Mapping[int, str], seconds: float) -> None:
 
     The first line of ``text`` is the message, and any others are a stack.
     """
-    if not is_on():
+    if not is_on() or succession.replacement is not None:
         return
     message, _, stack = text.partition("\n")
     record(
@@ -225,11 +240,29 @@ def wait(text: str, late: Mapping[int, str], seconds: float) -> None:
     )
 
 
+def wait_for_stuck(text: str, stuck: Mapping[int, str]) -> None:
+    """Record the rest of a wait that has ended at the timeout, for ranks that are now replaced."""
+    history = run()
+    wait(text, stuck, history.seconds_waiting - history.waiting_accounted_for)
+
+
+def replacement(loss: Verdict, seconds_lost: float, **fields: Any) -> None:
+    """Record that this process has taken the place of the one that ``loss`` is about."""
+    if not is_on():
+        return
+    history = run()
+    place = history.predecessors_place or history.place
+    fields |= records.describe(loss, history.rank) | place._asdict()
+    record("replacement", seconds_lost=round(seconds_lost, 3), **fields)
+
+
 def record(kind: str, hosts: Mapping[int, str] | None = None, **fields: Any) -> None:
     """Write the record of an incident, and tell the listeners.
 
     ``hosts`` are the ranks that it is about, each with its host. ``fields`` replace the defaults.
     """
+    if succession.is_hidden:
+        return
     history = run()
     entry = records.incident(history, kind, hosts or {}) | fields
     _append(history, entry, is_final=bool(entry["ended"]) or kind == "rescue")
@@ -272,7 +305,7 @@ def _append(history: RunHistory, entry: dict[str, Any], *, is_final: bool) -> No
 def _open_file(history: RunHistory) -> JournalFile | None:
     """The run's file, if a journal is kept. A new one begins with the ``start`` record."""
     folder = _settings.latest.journal
-    if not folder:
+    if not folder or succession.is_hidden:
         return None
     if history.file is None or history.file.folder != folder:
         if history.file is not None:

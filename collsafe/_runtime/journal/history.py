@@ -5,14 +5,24 @@ from __future__ import annotations
 import os
 import threading
 import time
+from typing import NamedTuple
 
 from collsafe._protocol import timing
 from collsafe._runtime.journal import endings
 from collsafe._runtime.journal.endings import Ending, How
 from collsafe._runtime.journal.file import JournalFile
 from collsafe._runtime.journal.program import MainFrame
+from collsafe._runtime.succession import Legacy
 
 __protected__ = True
+
+
+class StepPlace(NamedTuple):
+    """Where a process is in its steps. The names are those of a record's fields."""
+
+    step: int | None
+    trainer_step: int | None
+    in_step: bool
 
 
 class RunHistory:
@@ -30,6 +40,10 @@ class RunHistory:
         self.pid = os.getpid()
         self.began_at = time.monotonic()
         self.file: JournalFile | None = None
+        self.legacy: Legacy | None = None
+        """Where the counts are kept up to date for a process that may take this one's place."""
+        self.predecessors_place: StepPlace | None = None
+        """Only in a newcomer: where the rank's last process has died."""
 
         # Steps
         self.finished_steps = 0
@@ -45,6 +59,8 @@ class RunHistory:
         self.lost_since: float | None = None
         """When the step began, or had its last incident. Earlier time is already accounted for."""
         self.seconds_waiting = 0.0
+        self.waiting_accounted_for = 0.0
+        """What ``seconds_waiting`` was as the step began, or had its last incident."""
         self._sampled_at = self.began_at
         self.totalled_at = self.began_at
         """When the totals were last due."""
@@ -62,6 +78,32 @@ class RunHistory:
         self.ending: Ending | None = None
         """What the last ``exit`` record has said."""
 
+    @property
+    def place(self) -> StepPlace:
+        return StepPlace(self.step_number, self.trainer_step, self.is_in_step)
+
+    def bequeath(self, legacy: Legacy) -> None:
+        legacy.began_at = self.began_at
+        legacy.seconds_waiting = self.seconds_waiting
+        legacy.finished_steps = self.finished_steps
+        legacy.step_number = -1 if self.step_number is None else self.step_number
+        legacy.trainer_step = -1 if self.trainer_step is None else self.trainer_step
+        legacy.is_in_step = self.is_in_step
+
+    def take_over(self, job: str, rank: int, size: int, legacy: Legacy) -> None:
+        """Count on from where the rank's last process has died."""
+        self.job = job
+        self.rank = rank
+        self.size = size
+        self.legacy = legacy
+        self.began_at = legacy.began_at
+        self.seconds_waiting = self.waiting_accounted_for = legacy.seconds_waiting
+        self.finished_steps = legacy.finished_steps
+        self.step_number = None if legacy.step_number < 0 else legacy.step_number
+        self.trainer_step = None if legacy.trainer_step < 0 else legacy.trainer_step
+        self.predecessors_place = self.place._replace(in_step=legacy.is_in_step)
+        self._sampled_at = self.totalled_at = time.monotonic()
+
     def sample(self, now: float, is_waiting: bool) -> None:
         """Count the time since the last sample as spent waiting, if the rank is waiting now."""
         gap = now - self._sampled_at
@@ -69,6 +111,8 @@ class RunHistory:
         if is_waiting:
             # A long gap means that the job was suspended.
             self.seconds_waiting += min(gap, timing.LONGEST_GAP)
+            if self.legacy is not None:
+                self.legacy.seconds_waiting = self.seconds_waiting
 
     def take_lost_seconds(self, waited: float = 0.0) -> float:
         """The time that an incident has cost, less what earlier records have accounted for.
@@ -76,6 +120,7 @@ class RunHistory:
         For a failure that is the time since the step began. For a wait it is ``waited``.
         """
         now = time.monotonic()
+        self.waiting_accounted_for = self.seconds_waiting
         since = self.lost_since
         if self.is_in_step or waited:
             self.lost_since = now

@@ -45,7 +45,7 @@ def incident(history: RunHistory, kind: str, hosts: Mapping[int, str]) -> dict[s
     ranks = sorted(hosts)
     return {
         **_header(history, kind),
-        **_step_fields(history),
+        **history.place._asdict(),
         "block": "",
         "ranks": ranks,
         "hosts": [hosts[rank] for rank in ranks],
@@ -74,6 +74,7 @@ def start(history: RunHistory) -> dict[str, Any]:
         "pid": history.pid,
         "pid_started": processes.start_time(history.pid) or "",
         "machine": processes.machine(),
+        **({"newcomer": True} if history.predecessors_place else {}),
     }
 
 
@@ -81,19 +82,11 @@ def exit(history: RunHistory, ending: Ending) -> dict[str, Any]:
     """The last record of a rank."""
     return {
         **_header(history, "exit"),
-        **_step_fields(history),
+        **history.place._asdict(),
         "how": ending.how.value,
         "status": ending.status,
         "cause": ending.cause,
         "message": first_line(ending.message, _MAX_LINE_CHARACTERS),
-    }
-
-
-def _step_fields(history: RunHistory) -> dict[str, int | None]:
-    return {
-        "step": history.step_number,
-        "trainer_step": history.trainer_step,
-        "in_step": history.is_in_step,
     }
 
 

@@ -18,7 +18,7 @@ import sys
 import threading
 
 from collsafe import _settings
-from collsafe._runtime import ending, journal, patches
+from collsafe._runtime import ending, journal, patches, succession
 from collsafe._runtime.job import Job
 from collsafe._runtime.status import folders
 from collsafe._runtime.status.observer import Observer
@@ -110,7 +110,7 @@ _is_fork_of_rank = False
 def join(source: Source) -> None:
     """From now on, answer as this rank of this job."""
     global _status
-    if sys.platform == "win32":
+    if sys.platform == "win32" or succession.is_hidden:
         return
     with _starting:
         if _status is not None:

@@ -82,6 +82,14 @@ class Note:
     """Whether the rank waits for a person: in a debugger, at a prompt or in a notebook."""
     stacks: tuple[Stack, ...] = ()
 
+    # Replacements
+    being_replaced: tuple[int, ...] = ()
+    """The ranks whose newcomers have yet to catch up."""
+    patience: float = 0.0
+    """How long that may take with no progress."""
+    replaced: tuple[int, ...] = ()
+    """The rank of each process that has been replaced, the earliest first."""
+
     # The job's settings
     warn_after: float = 0.0
     timeout: float = 0.0

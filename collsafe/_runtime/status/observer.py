@@ -20,7 +20,7 @@ from collsafe._protocol import report, timing
 from collsafe._protocol.causes import causes_of, verdict_of
 from collsafe._protocol.messages import Problem, State, Verdict
 from collsafe._protocol.text import first_line
-from collsafe._runtime import journal, processes, progress
+from collsafe._runtime import journal, processes, progress, succession
 from collsafe._runtime.cpython import frames
 from collsafe._runtime.job import Job
 from collsafe._runtime.journal import program
@@ -110,6 +110,7 @@ class Observer:
         # A frame keeps its tensors alive, so it is taken only after all that may wait for a lock.
         frame = frames.of_thread((thread or threading.main_thread()).ident or 0)
         verdict = source.verdict or self._last_error
+        replacement = source.replacement
 
         # A monitor also sees progress that moves no count, such as that of a device.
         idle = min([now - self._progressed_at, *(glance.answer.idle for glance in glances)])
@@ -132,6 +133,9 @@ class Observer:
             glances=glances,
             is_working=is_running and self._is_working(),
             is_paused=is_at_prompt or frames.in_debugger(frame),
+            being_replaced=tuple(sorted(replacement.ranks)) if replacement else (),
+            patience=replacement.patience if replacement else 0.0,
+            replaced=succession.replaced,
             warn_after=_settings.latest.warn_after,
             timeout=float(_settings.latest.timeout),
             has_exited=self._has_exited,

@@ -213,7 +213,7 @@ class Poster:
 
         self._hear(seat.read_asks(), now)
         stacks = self._stacks(now)
-        news = (self._asks, stacks, source.verdict is None)
+        news = (self._asks, stacks, source.verdict is None, source.replacement)
         if news == self._posted and not is_due:
             seat.tidy(timing.POLL)
             return

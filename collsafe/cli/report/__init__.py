@@ -5,7 +5,8 @@ wait. Records are added up as they are read, so a long journal takes little more
 one. Every string in a journal may be hostile, so each is escaped and cut short where it is shown.
 
 - ``reading`` turns the files into ``record``s, and ``kinds`` and ``saves`` say what those mean.
-- ``tally`` adds them up by job, and ``causes`` by cause. ``kept`` lists the kept batches.
+- ``tally`` adds them up by job, and ``causes`` by cause. ``kept`` lists the kept batches, and
+  ``replacements`` has a job's replaced ranks.
 - ``outcomes`` and ``liveness`` find how each job ended, ``delays`` what its slow ranks have cost,
   and ``suspects`` which ranks and hosts stand out. ``jobs`` and ``summary`` hold the results.
 - The summary is printed as JSON, or put into ``words``: by ``text`` for the terminal, and by

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from collsafe.cli.report import outcomes, saves
 from collsafe.cli.report.outcomes import Ending, Outcome
 from collsafe.cli.report.record import Record
+from collsafe.cli.report.replacements import Caveat, ReplacedRank
 from collsafe.cli.report.saves import Saved
 from collsafe.cli.report.tally import Tally
 
@@ -68,6 +69,12 @@ class Job:
     """The last of ``saves``."""
     saves: list[Save]
     warnings: list[Event]
+    replacements: int
+    """How many processes were replaced."""
+    replaced: list[ReplacedRank]
+    seconds_replacing: float
+    """The part of ``seconds_lost`` that the replacements have taken."""
+    caveats: list[Caveat]
     restart_of: str | None = None
     restarted_as: str | None = None
 
@@ -127,6 +134,10 @@ def describe(tally: Tally, ending: Ending, seconds_lost: float) -> Job:
         rescue=all_saves[-1] if all_saves else None,
         saves=all_saves,
         warnings=[event(record) for record in tally.warnings],
+        replacements=tally.replacements.blames.total,
+        replaced=tally.replacements.ranks(tally.hosts),
+        seconds_replacing=round(tally.replacements.seconds_lost, 3),
+        caveats=tally.replacements.caveats(),
     )
 
 

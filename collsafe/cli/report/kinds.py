@@ -34,9 +34,10 @@ class Tone(enum.IntEnum):
     SKIP = 2
     WAIT = 3
     WARNING = 4
-    SAVED = 5
-    ERROR = 6
-    NOT_SAVED = 7
+    REPLACED = 5
+    SAVED = 6
+    ERROR = 7
+    NOT_SAVED = 8
 
 
 class Kind(NamedTuple):
@@ -56,6 +57,7 @@ _KINDS = {
     "error": Kind(Role.FAILURE, Tone.ERROR, "Error"),
     "lost": Kind(Role.FAILURE, Tone.ERROR, "Lost rank"),
     "stall": Kind(Role.FAILURE, Tone.ERROR, "Stall"),
+    "replacement": Kind(Role.FAILURE, Tone.REPLACED, "Replaced"),
     "transient": Kind(Role.INCIDENT, Tone.WARNING, "Transient fault"),
     "divergence": Kind(Role.INCIDENT, Tone.ERROR, "Divergence"),
     "wait": Kind(Role.INCIDENT, Tone.WAIT, "Long wait"),

@@ -27,12 +27,14 @@ _MAX_REPEATED_CHARACTERS = 3_000_000
 """How much text the marks' tracebacks may take. Beyond it they link to those of their causes."""
 _MAX_OTHER_FIELDS = 12
 _FIELDS_SHOWN_ELSEWHERE = {"place", "trainer_step", "in_step", "memory", "shapes", "saved"}
+_FIELDS_SHOWN_ELSEWHERE |= {"donor", "deaths", "caveats"}
 
 _LEGEND = {
     Tone.RETRY: ("R", "retry"),
     Tone.SKIP: ("S", "skip, NaN or Inf"),
     Tone.WAIT: ("W", "long wait"),
     Tone.WARNING: ("?", "warning"),
+    Tone.REPLACED: ("N", "replaced by a new process"),
     Tone.ERROR: ("!", "error, stall or lost rank"),
     Tone.SAVED: ("\N{CHECK MARK}", "saved"),
     Tone.NOT_SAVED: ("\N{MULTIPLICATION SIGN}", "not saved"),
@@ -111,6 +113,8 @@ class _Incidents:
 def _facts(record: Record) -> list[tuple[str, str]]:
     """The record's other fields, with those that this release does not know."""
     has_two_numbers = record.number("trainer_step") not in (None, record.step)
+    donor = record.number("donor")
+    deaths = record.number("deaths") or 1
     facts = {
         "Time": _units.moment(record.time),
         "Cost": _units.duration(record.seconds_lost) if record.seconds_lost else "",
@@ -119,8 +123,12 @@ def _facts(record: Record) -> list[tuple[str, str]]:
         "Could not go on": first_line(record.problem),
         "Memory": words.memory(record.table("memory") or {}),
         "Shapes": words.table(record.table("shapes") or {}),
+        "Model taken from": "" if donor is None else f"rank {donor}",
+        "Processes lost": f"{deaths:,}" if deaths > 1 else "",
     }
     shown = [(name, text) for name, text in facts.items() if text]
+    for caveat in record.texts("caveats")[:_MAX_OTHER_FIELDS]:
+        shown.append(("May differ, since", first_line(caveat, 1000)))
     for name in sorted(record.more.keys() - _FIELDS_SHOWN_ELSEWHERE)[:_MAX_OTHER_FIELDS]:
         value = record.more[name]
         if value is not None and value != "":

@@ -47,6 +47,11 @@ class Record:
         value = self.more.get(name)
         return value if type(value) is int and abs(value) < _MAX_COUNT else None
 
+    def texts(self, name: str) -> list[str]:
+        """One of the fields in ``more``, without any item that is no text. Empty if no list."""
+        value = self.more.get(name)
+        return [item for item in value if type(item) is str] if type(value) is list else []
+
     def table(self, name: str) -> dict[str, Any] | None:
         """One of the fields in ``more``. None if it is missing, or is no object."""
         value = self.more.get(name)

@@ -61,6 +61,7 @@ class Summary:
     fatal_hosts: list[FatalHost]
     faulty_hosts: list[FaultyHost]
     failing: list[FailingRank | FailingHost]
+    often_replaced: list[FailingRank | FailingHost]
     waited_for: list[Straggler]
     """The worst first."""
     kept: list[KeptBatch]
@@ -144,6 +145,7 @@ def summarise(journal: Journal, sums: Sums) -> Summary:
         fatal_hosts=suspects.fatal_hosts(all_jobs, sums.tallies),
         faulty_hosts=suspects.faulty_hosts(tallies),
         failing=suspects.failing(tallies),
+        often_replaced=suspects.often_replaced(tallies),
         waited_for=sorted(stragglers, key=lambda straggler: -straggler.seconds),
         kept=sums.kept.latest_first(),
         unread=journal.gaps.unread,

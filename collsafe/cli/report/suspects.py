@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from collsafe.cli.report.blames import Blames
 from collsafe.cli.report.jobs import Job
 from collsafe.cli.report.outcomes import Outcome
 from collsafe.cli.report.tally import Tally
@@ -92,26 +93,35 @@ def faulty_hosts(tallies: list[Tally]) -> list[FaultyHost]:
 
 def failing(tallies: list[Tally]) -> list[FailingRank | FailingHost]:
     """The ranks, and then the hosts, that have failed more often than chance would explain."""
+    return _standing_out({job: job.failures for job in tallies})
+
+
+def often_replaced(tallies: list[Tally]) -> list[FailingRank | FailingHost]:
+    """The same for replacements alone, of which a few would be lost among many skips."""
+    return _standing_out({job: job.replacements.blames for job in tallies})
+
+
+def _standing_out(blames_by_job: Mapping[Tally, Blames]) -> list[FailingRank | FailingHost]:
     by_rank: Counter[int] = Counter()
     by_host: Counter[str] = Counter()
     expected_by_host: dict[str, float] = defaultdict(float)
-    for job in tallies:
-        by_rank += job.failures_by_rank
-        by_host += job.failures_by_host
+    for job, blames in blames_by_job.items():
+        by_rank += blames.by_rank
+        by_host += blames.by_host
         for host, share in _shares_of_hosts(job).items():
-            expected_by_host[host] += share * job.failures_by_host.total()
+            expected_by_host[host] += share * blames.by_host.total()
 
     def expected_of_rank(rank: int) -> float:
         return sum(
-            job.failures_by_rank.total() / max(job.world_size, len(job.failures_by_rank))
-            for job in tallies
-            if rank < job.world_size or rank in job.failures_by_rank
+            blames.by_rank.total() / max(job.world_size, len(blames.by_rank))
+            for job, blames in blames_by_job.items()
+            if rank < job.world_size or rank in blames.by_rank
         )
 
-    failures = sum(job.failures for job in tallies)
-    most_ranks = max((job.world_size for job in tallies if job.failures), default=1)
+    failures = sum(blames.total for blames in blames_by_job.values())
+    sizes = [job.world_size for job, blames in blames_by_job.items() if blames.total]
     suspects: list[FailingRank | FailingHost] = []
-    for rank in _beyond_chance(by_rank, expected_of_rank, most_ranks):
+    for rank in _beyond_chance(by_rank, expected_of_rank, max(sizes, default=1)):
         suspects.append(FailingRank(rank, by_rank[rank], of=failures))
     for host in _beyond_chance(by_host, expected_by_host.__getitem__, len(expected_by_host)):
         suspects.append(FailingHost(host, by_host[host], of=failures))

@@ -10,9 +10,11 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from collsafe.cli.report import kinds
+from collsafe.cli.report.blames import Blames
 from collsafe.cli.report.causes import Cause, Causes
 from collsafe.cli.report.kinds import Role
 from collsafe.cli.report.record import Record
+from collsafe.cli.report.replacements import Replacements
 
 _MAX_SAVES = 5
 _MAX_WARNINGS = 20
@@ -83,9 +85,8 @@ class Tally:
         """For each rank, the length of the long waits for it."""
         self.seconds_in_long_waits = 0.0
         self._waits: list[_Wait] = []
-        self.failures = 0
-        self.failures_by_rank: Counter[int] = Counter()
-        self.failures_by_host: Counter[str] = Counter()
+        self.failures = Blames()
+        self.replacements = Replacements()
         self.transients_by_rank: Counter[tuple[str, int]] = Counter()
         """The transient faults whose source is known, by its host and rank."""
         self.saves: list[Record] = []
@@ -116,6 +117,7 @@ class Tally:
         for ending in self.endings.values():
             self._add_incident(ending)
         self._remove_overlap()
+        self.seconds_lost -= self.replacements.remove_overlap()
 
     def _add_extent(self, record: Record) -> None:
         self.world_size = max(self.world_size, record.world_size)
@@ -188,9 +190,9 @@ class Tally:
 
         cause = self._causes.add(record)
         if role is Role.FAILURE:
-            self.failures += 1
-            self.failures_by_rank.update(set(record.ranks))
-            self.failures_by_host.update(set(filter(None, record.hosts)))
+            self.failures.add(record)
+        if record.kind == "replacement":
+            self.replacements.add(record, cause)
         if record.kind == "transient":
             self.transients_by_rank.update(zip(record.hosts, record.ranks, strict=False))
         if record.kind in ("wait", "stall"):

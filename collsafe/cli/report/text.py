@@ -83,11 +83,13 @@ def _padded(cells: list[str]) -> list[str]:
 
 def _notable_jobs(jobs: list[Job]) -> list[list[str]]:
     """A paragraph for each job of which there is more to say than its row."""
-    notable = [job for job in jobs if job.outcome is not Outcome.FINISHED]
+    notable = [job for job in jobs if job.outcome is not Outcome.FINISHED or job.caveats]
     paragraphs = [_job_in_full(job) for job in notable[:_MAX_JOBS_IN_FULL]]
     if len(notable) > _MAX_JOBS_IN_FULL:
         more = counted(len(notable) - _MAX_JOBS_IN_FULL, "more job")
-        paragraphs.append([f"({more} that did not finish: see --html or --json)"])
+        are_all_unfinished = notable[-1].outcome is not Outcome.FINISHED
+        which = " that did not finish" if are_all_unfinished else ""
+        paragraphs.append([f"({more}{which}: see --html or --json)"])
 
     # Jobs of one sweep often have the same warning, and it is to be read once.
     told = {job.job for job in notable[:_MAX_JOBS_IN_FULL]}
@@ -103,6 +105,8 @@ def _notable_jobs(jobs: list[Job]) -> list[list[str]]:
 def _job_in_full(job: Job) -> list[str]:
     lines = [
         *words.fate(job),
+        *filter(None, [words.replacements(job)]),
+        *words.caveats(job),
         *map(words.save, job.saves),
         *map(words.warning, job.warnings),
     ]

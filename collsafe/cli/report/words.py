@@ -9,13 +9,13 @@ from collections.abc import Collection, Mapping
 from collsafe._protocol import timing
 from collsafe._protocol.text import first_line, name_ranks
 from collsafe.cli import _units
-from collsafe.cli._units import counted, duration, moment
+from collsafe.cli._units import counted, duration, moment, times
 from collsafe.cli.report.causes import Cause
 from collsafe.cli.report.jobs import Event, Job, Save
 from collsafe.cli.report.outcomes import Outcome
 from collsafe.cli.report.saves import Saved
 from collsafe.cli.report.summary import Straggler, Summary, share_of
-from collsafe.cli.report.suspects import FailingRank
+from collsafe.cli.report.suspects import FailingHost, FailingRank
 
 _MAX_LISTED = 3
 """The most hosts, files or suspects of one sort that the first lines name."""
@@ -70,6 +70,11 @@ def alarms(summary: Summary) -> list[str]:
     unsaved = [job for job in summary.jobs if job.rescue and job.rescue.saved.is_loss]
     if unsaved:
         lines.append(f"The work of {_some_jobs(unsaved)} could not be saved.")
+    inexact = [job for job in summary.jobs if job.caveats]
+    if inexact:
+        lines.append(
+            f"After a replacement, {_some_jobs(inexact)} may differ from an undisturbed run."
+        )
     return lines
 
 
@@ -103,12 +108,9 @@ def suspects(summary: Summary) -> list[str]:
         counts = [f"{_name(host.host)} ({host.ended:,} of {host.of:,})" for host in doubtful]
         lines.append(f"Jobs ended on {_listed(counts)}. That does not show a host to be at fault.")
 
-    ranks = [suspect for suspect in summary.failing if isinstance(suspect, FailingRank)]
-    hosts = [suspect for suspect in summary.failing if not isinstance(suspect, FailingRank)]
-    for host in hosts[:_MAX_LISTED]:
-        lines.append(f"Host {_name(host.host)} had {host.failures:,} of the {host.of:,} failures.")
-    for rank in ranks[:_MAX_LISTED]:
-        lines.append(f"Rank {rank.rank} had {rank.failures:,} of the {rank.of:,} failures.")
+    lines += _standing_out(summary.often_replaced, "replacements")
+    others = [suspect for suspect in summary.failing if suspect not in summary.often_replaced]
+    lines += _standing_out(others, "failures")
 
     groups: dict[tuple[str, str], list[Straggler]] = defaultdict(list)
     for straggler in summary.waited_for:
@@ -119,6 +121,20 @@ def suspects(summary: Summary) -> list[str]:
     if warned:
         lines.append(f"There are warnings about the training of {_some_jobs(warned)}.")
     return lines
+
+
+def _standing_out(suspects: list[FailingRank | FailingHost], noun: str) -> list[str]:
+    hosts = [
+        f"Host {_name(suspect.host)} had {suspect.failures:,} of the {suspect.of:,} {noun}."
+        for suspect in suspects
+        if isinstance(suspect, FailingHost)
+    ]
+    ranks = [
+        f"Rank {suspect.rank} had {suspect.failures:,} of the {suspect.of:,} {noun}."
+        for suspect in suspects
+        if isinstance(suspect, FailingRank)
+    ]
+    return hosts[:_MAX_LISTED] + ranks[:_MAX_LISTED]
 
 
 def _stragglers(group: list[Straggler]) -> str:
@@ -239,6 +255,9 @@ def brief_reason(job: Job) -> str:
         parts.append("restarted")
     elif job.restart_of is not None:
         parts.append("after a restart")
+    if job.replacements:
+        inexact = ", not exact" if job.caveats else ""
+        parts.append(f"{counted(job.replacements, 'replacement')}{inexact}")
     if job.warnings:
         parts.append(counted(len(job.warnings), "warning"))
     return "; ".join(parts)
@@ -322,6 +341,22 @@ def _exit_remark(job: Job, end: Event) -> str:
     if job.exit_status is None:
         return ". No error is on record, and the exit status was not seen."
     return "."
+
+
+def replacements(job: Job) -> str:
+    """Which ranks were replaced, and what that has cost. Empty if none was."""
+    if not job.replaced:
+        return ""
+    ranks = [f"{who([rank.rank], [rank.host])} {times(rank.count)}" for rank in job.replaced]
+    return f"Replaced: {_listed(ranks)}. That took {duration(job.seconds_replacing)}."
+
+
+def caveats(job: Job) -> list[str]:
+    return [
+        f"After the replacement of {name_ranks(caveat.ranks)} the run may differ from an "
+        f"undisturbed one, since {first_line(caveat.reason, _MAX_PATH_CHARACTERS).rstrip('.')}."
+        for caveat in job.caveats
+    ]
 
 
 def save_label(saved: Saved) -> str:

@@ -38,6 +38,7 @@ def _in_brief(job: JobStatus) -> dict[str, Any]:
         "seconds_running": round(job.uptime, 3),
         "seconds_since_heard": round(job.age, 3),
         "error": job.error,
+        "replacements": len(job.replaced),
     }
 
 
@@ -48,6 +49,7 @@ def _in_full(job: JobStatus, with_stacks: bool) -> dict[str, Any]:
         "waiting": holdup.waiting if holdup else [],
         "waited_for": holdup.late if holdup else [],
         "seconds_waited": round(holdup.seconds, 3) if holdup else 0,
+        "being_replaced": job.being_replaced,
         "slow": job.lag.ranks if job.lag else [],
         "ranks": [_rank(job, rank, with_stacks) for rank in range(job.size)],
     }
@@ -66,6 +68,7 @@ def _rank(job: JobStatus, rank: int, with_stacks: bool) -> dict[str, Any]:
         "place": job.place_of(rank),
         "site": answer.site if answer else "",
         "working": answer.is_working if answer else False,
+        "replacements": job.replaced.count(rank),
     }
     if with_stacks:
         stacks = answer.stacks if answer else ()

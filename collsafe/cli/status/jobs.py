@@ -65,6 +65,9 @@ class JobStatus:
     holdup: Holdup | None
     lag: Lag | None
     error: str
+    being_replaced: tuple[int, ...]
+    replaced: tuple[int, ...]
+    """The rank of each process that has been replaced, the earliest first."""
 
     @property
     def first_note(self) -> Note:
@@ -86,6 +89,8 @@ class JobStatus:
         reading = self.readings.get(rank)
         if reading is None:
             return "not seen: it has not come to collsafe yet, or is on another host"
+        if rank in self.being_replaced and reading.presence in _GONE:
+            return "being replaced: its process is gone, and a new one is starting"
         if reading.presence is not Presence.ANSWERS:
             return _PLACES_OF_THE_ABSENT[reading.presence]
 
@@ -119,14 +124,22 @@ def judge(readings: Mapping[int, Reading]) -> JobStatus:
         idle = min(map(_least_idle, living or readings.values()))
     holdup = _only_seen(waits.find_holdup(answers, size), readings)
 
+    being_replaced = _being_replaced(living)
+    patience = max((reading.note.patience for reading in living), default=0.0)
+
     if not living:
         state = _how_it_is_over(readings.values())
+    elif being_replaced and idle < patience:
+        state = JobState.RUNNING
+        holdup = None
     elif _is_stuck(living, idle, pace, holdup):
         state = JobState.STUCK
     else:
         state = JobState.RUNNING
 
-    with_errors = sorted((note for note in all_notes if note.error), key=_most_telling_first)
+    with_errors = [note for note in all_notes if note.error and note.rank not in being_replaced]
+    with_errors.sort(key=_most_telling_first)
+    is_flowing = state is JobState.RUNNING and holdup is None and not being_replaced
     latest = min(readings.values(), key=lambda reading: reading.age)
     return JobStatus(
         state=state,
@@ -138,9 +151,19 @@ def judge(readings: Mapping[int, Reading]) -> JobStatus:
         age=latest.age,
         uptime=latest.note.uptime,
         holdup=holdup,
-        lag=waits.find_lag(answers) if state is JobState.RUNNING and holdup is None else None,
+        lag=waits.find_lag(answers) if is_flowing else None,
         error=with_errors[0].error if with_errors else "",
+        being_replaced=being_replaced,
+        replaced=max((note.replaced for note in all_notes), key=len),
     )
+
+
+def _being_replaced(living: Sequence[Reading]) -> tuple[int, ...]:
+    """None is, once any rank has given up or if all are stopped."""
+    notes = [reading.note for reading in living if reading.presence is not Presence.STOPPED]
+    if any(note.error or note.has_exited for note in notes):
+        return ()
+    return tuple(sorted({rank for note in notes for rank in note.being_replaced}))
 
 
 def _most_telling_first(note: Note) -> tuple[bool, int]:

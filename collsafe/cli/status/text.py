@@ -5,12 +5,12 @@ from __future__ import annotations
 import enum
 import textwrap
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from collsafe._protocol.text import first_line, name_ranks, printable
-from collsafe.cli._units import counted, duration
+from collsafe.cli._units import counted, duration, times
 from collsafe.cli.status.inquiry import Presence
 from collsafe.cli.status.jobs import JobState, JobStatus, Overview
 from collsafe.cli.status.waits import Holdup
@@ -18,6 +18,7 @@ from collsafe.cli.status.waits import Holdup
 _MAX_PLACES = 8
 _MAX_LATE_PLACES = 3
 _MAX_HOSTS_NAMED = 3
+_MAX_REPLACED_NAMED = 4
 _MAX_RANKS_WIDTH = 28
 _MAX_PLACE_CHARACTERS = 200
 
@@ -63,6 +64,8 @@ def _describe(job: JobStatus) -> Iterator[Line]:
     )
     if job.error:
         yield Line(f"Error: {job.error}", Tone.NOTABLE)
+    if job.replaced:
+        yield Line(_replacements(job.replaced), Tone.NOTABLE)
     if job.holdup is not None:
         yield from _describe_holdup(job, job.holdup)
     if job.lag is not None:
@@ -74,6 +77,17 @@ def _describe(job: JobStatus) -> Iterator[Line]:
         )
     yield Line()
     yield from _places(job)
+
+
+def _replacements(replaced: Sequence[int]) -> str:
+    """Such as ``3 replacements: rank 1 twice, rank 0 once.``"""
+    counts = Counter(replaced)
+    parts = [
+        f"rank {rank} {times(count)}" for rank, count in counts.most_common(_MAX_REPLACED_NAMED)
+    ]
+    if len(counts) > len(parts):
+        parts.append(f"and {counted(len(counts) - len(parts), 'more rank')}")
+    return f"{counted(len(replaced), 'replacement')}: {', '.join(parts)}."
 
 
 def _name(job: JobStatus) -> str:
@@ -95,6 +109,12 @@ def _headline(job: JobStatus) -> str:
         return f"{word}. The program ended{at_step}, {duration(job.age)} ago."
     if job.state is JobState.RUNNING and job.error:
         return f"Ending on an error{at_step}."
+    if job.being_replaced:
+        verb = "is" if len(job.being_replaced) == 1 else "are"
+        replacing = f"{word}{at_step}: {name_ranks(job.being_replaced)} {verb} being replaced"
+        if job.idle < 2.0:
+            return f"{replacing}."
+        return f"{replacing}, with no progress for {duration(job.idle)}."
     if not job.ranks_that_are(Presence.ANSWERS):
         return f"{word}, and no rank answers. Last heard from{at_step}, {duration(job.age)} ago."
     pace = "" if job.pace is None else f", at {_name_pace(job.pace)}"
