@@ -9,7 +9,7 @@ from collsafe import _settings, _trace
 from collsafe._protocol import exceptions
 from collsafe._protocol.causes import verdict_of
 from collsafe._protocol.sums import Key, Sum, Sums, Weighted
-from collsafe._runtime import contacts, journal
+from collsafe._runtime import contacts, journal, succession
 from collsafe._runtime.block import Block, Failed, TrainingState
 from collsafe._runtime.cpython import frames
 from collsafe._runtime.cpython.interrupt import calls_users_code
@@ -35,6 +35,8 @@ def note_failure(failed: Failed, kind: str = "", kept: Sequence[str] = ()) -> No
     contacts.announce_failure(failed.verdict, is_retried=kind == "retry")
     if not journal.is_on():
         return
+    if failed.verdict.problem and succession.replacement is not None:
+        return  # A further loss only pauses the job. If the job does end, it records that itself.
     # An error that only passes through from an inner block is on record already.
     is_from_inner_block = verdict_of(failed.original) is not None
     if kind or not is_from_inner_block:

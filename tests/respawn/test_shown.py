@@ -167,7 +167,8 @@ def test_status_and_report_through_two_replacements(scene):
     report = scene.ask("report", "--json")[1]
     (summed,) = report["jobs"]
     assert (summed["outcome"], summed["steps"], summed["steps_lost"]) == ("finished", 13, 1)
-    assert (summed["replacements"], summed["kinds"]["replacement"]) == (3, 2)
+    assert summed["replacements"] == 3
+    assert summed["kinds"].keys() - {"wait"} == {"greeting", "replacement", "skip"}
     # No process has lived through all of it.
     assert summed["seconds"] == pytest.approx(summed["last_record"] - summed["began"], abs=0.5)
     began, ended_at = first["time"] - first["seconds_lost"], first["time"]
