@@ -22,18 +22,18 @@ from collsafe._step.restore.tensors import unobserved_copy
 
 from .support import launch_for_stack
 
-MOST_CALLS = {"DDP": 560, "FSDP2": 1570, "FSDP1": 1750, "ZeRO 3": 1770}
-"""A twentieth above what ``python -m benchmarks step_calls`` gives. Raise them only on purpose."""
+MOST_CALLS = {"DDP": 480, "FSDP2": 1455, "FSDP1": 1635, "ZeRO 3": 1650}
+"""A twentieth above what the benchmark ``step_calls`` counts outside ``_store``.
+
+The calls in there depend on how long a rank waits in a vote. Raise these numbers only on purpose.
+"""
 
 
 def check_calls(stack):
     assert dist.get_world_size() == 2
     calls = step_calls.count_calls(stack)
     assert calls["_step"]
-    # The rank that waits in a vote makes more calls than the one that comes last.
-    fewest = torch.tensor(calls.total())
-    dist.all_reduce(fewest, dist.ReduceOp.MIN)
-    assert fewest <= MOST_CALLS[stack], calls
+    assert calls.total() - calls["_store"] <= MOST_CALLS[stack], calls
 
 
 @pytest.mark.ranks(2)
