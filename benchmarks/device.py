@@ -1,5 +1,5 @@
 """a DDP step on the simulated device, whose kernels take a set time: its milliseconds, and the
-host's part in them.
+host's part in them. Also the host's microseconds for a small all-reduce.
 """
 
 import contextlib
@@ -17,7 +17,8 @@ from tests import simdevice
 from . import turns
 from .figures import compare
 
-STEPS, ROUNDS, KERNEL = 5, 44, 0.1
+STEPS, ROUNDS, KERNEL = 5, 26, 0.1
+CALLS = 50
 
 
 def train(buckets: int, host_only: bool, guarded: bool, turn: turns.Turn) -> None:
@@ -49,6 +50,19 @@ def train(buckets: int, host_only: bool, guarded: bool, turn: turns.Turn) -> Non
         )
 
 
+def reduce_in_turns(guarded: bool, turn: turns.Turn) -> None:
+    """The all-reduces are queued behind a kernel, so the host never waits for them."""
+    tensor = torch.zeros(8, device="sim")
+    block = collsafe.agreed if guarded else contextlib.nullcontext
+    for _ in range(ROUNDS):
+        with block():
+            simdevice.busy(KERNEL / 2)
+            with turn:
+                for _ in range(CALLS):
+                    dist.all_reduce(tensor)
+        torch.accelerator.synchronize()
+
+
 def main() -> None:
     simdevice.build()
     plain, guarded = turns.measure(
@@ -72,3 +86,10 @@ def main() -> None:
         f"  added on the host, in microseconds: {added[1] - each:.0f} a step, "
         f"and {each:.0f} a collective"
     )
+    plain, guarded = (
+        [1000 * milliseconds / CALLS for milliseconds in series]
+        for series in turns.measure(
+            reduce_in_turns, ROUNDS, start=simdevice.init, clock=time.thread_time
+        )
+    )
+    compare("an all-reduce in a block, microseconds of CPU time", guarded, {"unguarded": plain})
