@@ -14,8 +14,9 @@ a second step, and one that is stopped or killed at any instruction has either v
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
 import io
+import mmap
 import os
 import select
 import struct
@@ -42,26 +43,29 @@ _MAX_ENTRIES_PER_RANK = 16
 """A rank adds at most three to a list. The rest is room for those of exits that are long over."""
 _NUMBERS_HEADER = struct.Struct("qq")
 """An exit's number, and the size of the record that follows."""
-_NUMBERS_BYTES = _NUMBERS_HEADER.size + wire.MAX_BYTES
+_NUMBERS_BYTES = wire.MAX_BYTES + mmap.ALLOCATIONGRANULARITY
 """The room for one rank's numbers. Only the pages that are written take up memory."""
 _WATCH_SECONDS = 100e-6
 """A few times what it costs to fall asleep and be woken."""
+_MAX_LOOKS = 100
+"""This ends a watch if the program has stopped the clock, as some tests do."""
+_CLOSE_ON_EXEC = 1
 _ONE_RING = struct.pack("Q", 1)
 
 
 def make_descriptors(size: int) -> list[int]:
     """Make a box for ``size`` ranks, as descriptors to share. Empty if the system cannot."""
-    if not (hasattr(os, "memfd_create") and hasattr(os, "eventfd")):
+    if not hasattr(os, "eventfd"):
         return []
     import fcntl  # Windows has no such module.
 
     descriptors: list[int] = []
     try:
         for _ in range(LISTS):
-            descriptors.append(os.memfd_create("collsafe-ballots"))
+            descriptors.append(_make_file(b"collsafe-ballots"))
             fcntl.fcntl(descriptors[-1], fcntl.F_SETFL, os.O_APPEND)
             os.ftruncate(descriptors[-1], LIST_START)
-        descriptors.append(os.memfd_create("collsafe-numbers"))
+        descriptors.append(_make_file(b"collsafe-numbers"))
         os.ftruncate(descriptors[-1], 2 * size * _NUMBERS_BYTES)
         descriptors.append(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
     except OSError:  # As under a low limit on open files, or on the size of a file.
@@ -69,6 +73,15 @@ def make_descriptors(size: int) -> list[int]:
             os.close(descriptor)
         return []
     return descriptors
+
+
+def _make_file(label: bytes) -> int:
+    """Make a file in memory. A Python that was built for an old libc lacks ``os.memfd_create``."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    descriptor = -1 if create is None else int(create(label, _CLOSE_ON_EXEC))
+    if descriptor < 0:
+        raise OSError("memfd_create has failed")
+    return descriptor
 
 
 class BallotBox:
@@ -80,6 +93,7 @@ class BallotBox:
         self._tally = Tally(size)
         self._bytes_of_all_ballots = size * _ENTRY.size
         self._max_bytes = _MAX_ENTRIES_PER_RANK * self._bytes_of_all_ballots
+        self._own_numbers: mmap.mmap | None = None
         self._open(descriptors)
 
     # The vote
@@ -133,7 +147,13 @@ class BallotBox:
     def put_numbers(self, exit_number: int, place: int, record: bytes) -> None:
         """Leave the numbers of the rank at ``place`` in the team. Do so before its ballot."""
         data = _NUMBERS_HEADER.pack(exit_number, len(record)) + record
-        os.pwrite(self._numbers.fileno(), data, self._offset(exit_number, place))
+        own_start = self._offset(0, place)
+        if self._own_numbers is None:
+            # Unlike a write, a mapping is not subject to this rank's limit on the size of a file.
+            descriptor = self._numbers.fileno()
+            self._own_numbers = mmap.mmap(descriptor, 2 * _NUMBERS_BYTES, offset=own_start)
+        start = self._offset(exit_number, place) - own_start
+        self._own_numbers[start : start + len(data)] = data
 
     def numbers(self, exit_number: int) -> list[bytes]:
         """Once all have voted: the records that they have left, in the order of the ranks."""
@@ -158,8 +178,6 @@ class BallotBox:
         files = [io.FileIO(descriptor, "r+") for descriptor in descriptors]
         *self._lists, self._numbers, self._bell = files
         self._poll = select.epoll()
-        # Nobody reads the bell. Each write is an edge, which wakes every rank once.
-        self._poll.register(self._bell, select.EPOLLIN | select.EPOLLET)
         self._polled_waker: Any = None
 
     def _append(self, exit_number: int, entry: bytes) -> None:
@@ -174,10 +192,11 @@ class BallotBox:
     def watch(self, exit_number: int) -> bool:
         """Return whether the vote passes within a moment, during which the thread stays awake."""
         deadline = time.monotonic() + _WATCH_SECONDS
-        standing = Standing.OPEN
-        while standing is Standing.OPEN and time.monotonic() < deadline:
+        for _ in range(_MAX_LOOKS):
             os.sched_yield()  # A rank that has yet to vote may be waiting for this core.
             standing = self.standing(exit_number)
+            if standing is not Standing.OPEN or time.monotonic() > deadline:
+                break
         return standing is Standing.PASSED
 
     def sleep(self, waker: Any, seconds: float) -> None:
@@ -186,9 +205,10 @@ class BallotBox:
         ``waker`` is the calling thread's ``SocketWaker``, and ends the wait early.
         """
         if waker is not self._polled_waker:  # The first call, or another thread runs the blocks.
-            if self._polled_waker is not None:
-                with contextlib.suppress(ValueError, OSError):  # It may have been closed.
-                    self._poll.unregister(self._polled_waker.socket)
+            self._poll.close()
+            self._poll = select.epoll()
+            # Nobody reads the bell. Each write is an edge, which wakes every rank once.
+            self._poll.register(self._bell, select.EPOLLIN | select.EPOLLET)
             self._poll.register(waker.socket, select.EPOLLIN)
             self._polled_waker = waker
         for descriptor, _ in self._poll.poll(seconds, 2):
@@ -197,5 +217,7 @@ class BallotBox:
 
     def close(self) -> None:
         self._poll.close()
+        if self._own_numbers is not None:
+            self._own_numbers.close()
         for file in (*self._lists, self._numbers, self._bell):
             file.close()

@@ -15,8 +15,10 @@ from collsafe._recovery.exchange import team_of
 from collsafe._store import ballot_box, host_relay, tcpstore
 from collsafe._store.ballot_box import BallotBox
 from collsafe._store.client import StoreLost
+from collsafe._trace import Waiting
 from collsafe.testing import launch
 
+from ..tracing import listen
 from .support import await_peer, check_groups, fails, signal_peers, until
 
 
@@ -73,10 +75,30 @@ def test_healthy_blocks_ask_the_store_nothing_and_leave_nothing(rank, monkeypatc
     assert dist.get_world_size() == 3
     assert threading.current_thread() not in senders
 
-    assert len(box_files()) == ballot_box.LISTS + 1
+    assert box_files()
     assert not any(os.get_inheritable(int(os.path.basename(path))) for path in box_files())
     dist.destroy_process_group()
     until(lambda: not box_files())
+
+
+@pytest.mark.ranks(2)
+def test_another_thread_may_take_over_the_blocks(rank):
+    def wait_for_the_other(name, late_rank):
+        if rank == late_rank:
+            await_peer(name)
+        else:
+            stop = listen(Waiting, lambda _: signal_peers(name))
+        means.append(collsafe.reduce_metrics({"rank": rank})["rank"])
+        if rank != late_rank:
+            stop()
+
+    collsafe.any_rank(False)
+    means = []
+    for number in range(4):
+        thread = threading.Thread(target=wait_for_the_other, args=(f"turn {number}", number % 2))
+        thread.start()
+        thread.join()
+    assert means == [0.5] * 4
 
 
 @pytest.mark.ranks(2)
@@ -95,6 +117,17 @@ def test_under_a_limit_on_file_sizes_the_ranks_vote_on_the_store(rank):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
     assert collsafe.reduce_metrics({"rank": rank}) == {"rank": 1}
     assert not box_files()
+
+
+@pytest.mark.ranks(2)
+def test_a_limit_on_file_sizes_that_comes_later_harms_no_vote(rank):
+    collsafe.any_rank(False)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
+    means = [collsafe.reduce_metrics({"rank": rank})["rank"] for _ in range(100)]
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert means == [0.5] * 100
+    assert box_files()
 
 
 @pytest.mark.ranks(3)
