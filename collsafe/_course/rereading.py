@@ -133,18 +133,25 @@ class Reader:
 
     def _shorten(self, trail: Trail) -> None:
         """Drop what only the earlier windows have needed."""
-        first = max(0, trail.number - _LEAD_IN)
-        bookmarks = [bookmark for bookmark in trail.bookmarks if bookmark.epoch == trail.epoch]
+        # A rank that has run out keeps its last batches, since it needs one to pad with.
+        real = [
+            fetch
+            for fetch in trail.fetches
+            if fetch.epoch == trail.epoch and fetch.print is not None
+        ]
+        end = real[-1].number + 1 if real else 0
+        first = max(0, end - _LEAD_IN)
+        bookmarks = [
+            bookmark
+            for bookmark in trail.bookmarks
+            if bookmark.epoch == trail.epoch and bookmark.number <= end
+        ]
         early = [bookmark for bookmark in bookmarks if bookmark.number <= first]
         if early:
             first = early[-1].number
             bookmarks = bookmarks[len(early) - 1 :]
-        # A rank that has run out needs an item to pad with, which only reading from 0 gives it.
-        has_run_out = self._feed.turns is not None and self._feed.turns.has_run_out
-        trail.bookmarks = () if has_run_out else tuple(bookmarks)
-        trail.fetches = [
-            fetch for fetch in trail.fetches if fetch.epoch == trail.epoch and fetch.number >= first
-        ]
+        trail.bookmarks = tuple(bookmarks)
+        trail.fetches = [fetch for fetch in real if fetch.number >= first]
         trail.first_exact = (trail.epoch, trail.number - 1)
         kept_count = _MAX_EPOCHS_KEPT if self._has_lasting_workers else 0
         trail.starts = {
