@@ -21,6 +21,7 @@ NAMES = (
     "replicas",
     "faults",
     "restarts",
+    "respawn",
     "retries",
     "leaks",
 )
