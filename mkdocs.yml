@@ -17,6 +17,7 @@ nav:
       - docs/hardware.md
       - docs/spikes.md
       - docs/rescue.md
+      - docs/respawn.md
       - docs/uneven.md
       - docs/recipes.md
       - docs/status.md

@@ -333,6 +333,8 @@ class Cover(Rewinder):
 
     def _after_giving(self, giving: Giving) -> None:
         assert isinstance(giving, CoveredGiving)
+        if self._owes_update:
+            self._member.give_up_as_newcomer("it has left out a step that the lost process ran")
         if giving.outcome is not None:
             self._standing = Standing(giving.outcome, needs_rehearsal=True)
         if giving.was_given_up:

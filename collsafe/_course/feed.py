@@ -27,7 +27,7 @@ class Feed:
         pad: bool | Callable[[], Any] | None,
     ) -> None:
         self.data = data
-        self._epochs = epochs
+        self.epochs = epochs
         self._held = signals.HeldSignals()
         """One for all epochs, or a signal between two of them would end the process."""
         self._make_turns = functools.partial(Turns, data, target, stop_on, pad, self._held)
@@ -42,7 +42,7 @@ class Feed:
 
     @property
     def is_over(self) -> bool:
-        return self.epoch >= self._epochs or self.signal is not None
+        return self.epoch >= self.epochs or self.signal is not None
 
     def begin_epoch(self, epoch: int) -> Turns:
         for part in parts_of(self.data):

@@ -22,6 +22,7 @@ from collsafe._recovery.retrying.series import Go
 from collsafe._recovery.step import Step
 from collsafe._respawn import team
 from collsafe._respawn.member import GivenUp, Member
+from collsafe._runtime import contacts
 from collsafe._runtime.cpython import frames
 from collsafe._torch import survey
 from collsafe.errors import RankError
@@ -103,7 +104,7 @@ class CoveredGiving(Giving):
         self.outcome = Outcome.UNFINISHED
         job = self._member.job
         assert job is not None and job.state.verdict is not None
-        self._step.error = _error_for(job.state.verdict)
+        self._note_failure(job.state.verdict)
 
     def _end_rehearsal(self, error: BaseException | None) -> bool:
         rehearsal = self.rehearsal
@@ -120,11 +121,17 @@ class CoveredGiving(Giving):
         self.was_given_up = True
         self.outcome = rehearsal.outcome
         if self.outcome is not Outcome.PASSED:
-            self._step.error = _error_for(rehearsal.loss)
+            self._note_failure(rehearsal.loss)
             self._step.skipped = self.outcome.is_skip
             self._step.gradients_dropped = self.outcome is Outcome.SKIPPED_WITH_WINDOW
         # The body's own errors are of no account, but a Ctrl-C is.
         return error is None or isinstance(error, Exception | GivenUp)
+
+    def _note_failure(self, loss: Verdict) -> None:
+        assert self._step is not None
+        self._step.error = _error_for(loss)
+        # The loop must not take this for a turn without training. No rank's batch is to blame.
+        contacts.announce_failure(Verdict(), is_retried=False)
 
     def scalars(self) -> dict[tuple[str, str], torch.Tensor]:
         """The step's tensors of one element, such as the loss, which it may yet report.

@@ -62,6 +62,8 @@ class _Bookmark(NamedTuple):
 class Trail:
     """Where the feed is, and how it has come there. It is part of each mark."""
 
+    epochs: int = 0
+    """How many the loop has. A newcomer may count fewer, if it has resumed from a checkpoint."""
     epoch: int = 0
     number: int = 0
     index: int = 0
@@ -118,6 +120,7 @@ class Reader:
         trail = self.trail
         trail = replace(
             trail,
+            epochs=feed.epochs,
             epoch=feed.epoch,
             number=feed.number,
             index=feed.index,
@@ -203,6 +206,7 @@ class Reader:
             found, are_same = self._read(reads_earlier_epochs=True)
         feed = self._feed
         feed.epoch, feed.number, feed.index = trail.epoch, trail.number, trail.index
+        feed.epochs = trail.epochs
         return found, are_same
 
     def _read(

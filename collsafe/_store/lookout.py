@@ -194,7 +194,8 @@ class TeamLookout:
         ``reason`` says what they have failed to do.
         """
         job = self._team.job
-        if job.ambient_timeout and job.teams[0].machine is self._team.machine:
+        first_machines = [team.machine for team in job.teams[:1]]  # None once all are retired.
+        if job.ambient_timeout and self._team.machine in first_machines:
             reason = _HAS_NOT_STARTED  # This team is made along with the process group.
         look = self.look()
         if self._offline.is_waiting(look):
