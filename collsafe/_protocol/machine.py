@@ -48,6 +48,8 @@ Why all ranks decide alike
 - A rank acts only on what it has heard. ``raise_alarm`` and ``end_job`` only note what this rank
   has to say. Its phase moves only when it reads that event in the log, in the same order as every
   other rank.
+- The job may end outside the log, as when another team ends it. The thread then stays at its exit
+  until the gate or the log has decided that, while the monitor objects and posts a ``Fatal``.
 - Each event names its exit. A fast rank may fail in the next block while a slow one is still
   leaving this one, so the slow one keeps such an event until it has left.
 - Blocks nest, and an alarm names the depth of the block that failed: its *level*, from 1 for the
@@ -569,8 +571,7 @@ class StateMachine:
         if current.is_decided:
             return None
         if job.ended and job.verdict is not None:
-            # Another team has ended the job, and this team's ranks must hear of it.
-            return Post(Event(current.number, Fatal(job.verdict)))
+            return self._pass_on(Fatal(job.verdict))
         news = self._news()
         if news is not None:
             return self._announce(news)
@@ -583,6 +584,18 @@ class StateMachine:
         if current.due_since is None:
             current.due_since = time
         return File(due_round, report=None, waited=time - current.due_since)
+
+    def _pass_on(self, fatal: Fatal) -> Duty | None:
+        """The next step in telling the team that the job has ended outside its log.
+
+        This rank's ballot may be cast, so here too the gate is shut first.
+        """
+        current = self.exit
+        if current.gate is Standing.OPEN:
+            return Object()
+        if current.gate is Standing.PASSED and self.at_exit:
+            return None  # The news is for the next exit, to which the thread is about to move.
+        return Post(Event(current.number, fatal))
 
     def _news(self) -> Fatal | Alarm | Audit | None:
         """What this rank has to tell the team, and the log does not say yet."""

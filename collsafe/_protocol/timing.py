@@ -130,12 +130,16 @@ EVICTION_POLL = 0.5
 """How often a supervisor asks whether its peers have found its worker stuck."""
 WORD_WAIT = 20.0
 """How long a paused job waits for a supervisor to report a death, which may follow a core dump."""
+PAUSED_OUTCOME_WAIT = 20.0
+"""Replaces ``OUTCOME_WAIT`` if the job only pauses. It can go on only if no vote was split."""
 NEWCOMER_WAIT = 120.0
 """The least time that ranks wait for a newcomer, beyond twice what their own start has taken."""
 
 # Ending
 ANNOUNCE_WAIT = 3.0
 """How long a rank tries to end the job through the log, before it ends its own part."""
+OUTCOME_WAIT = 0.5
+"""Once the job has ended: how long a rank at an exit waits to learn whether that has passed."""
 HEARD_WAIT = 0.3
 """How long an abort waits until all ranks know why it comes."""
 ABORT_HOLD = 6.0

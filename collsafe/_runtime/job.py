@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection
 from typing import Protocol
 
 from collsafe import _settings
-from collsafe._protocol import causes, exceptions, report
+from collsafe._protocol import causes, exceptions, report, timing
 from collsafe._protocol.machine import Health, JobState, StateMachine
 from collsafe._protocol.messages import Cause, Problem, Verdict
 from collsafe._runtime import ending, journal
@@ -73,6 +73,13 @@ class Job:
         """Asked once, with the lock, as the job ends: whether lost ranks may yet be replaced."""
         self.least_timeout = 0.0
         """No timeout is shorter than this. It is raised while ranks wait for a newcomer."""
+        self._settled_by = 0.0
+        """Once the job has ended: until when a thread may wait for the outcome of its exit."""
+
+    @property
+    def is_settling(self) -> bool:
+        """Whether the job has ended so recently that an exit may still learn how it was decided."""
+        return self.state.ended and self.system.now() < self._settled_by
 
     def thread(self) -> ThreadState:
         """The state of the calling thread. It is made at that thread's first call."""
@@ -137,6 +144,8 @@ class Job:
                 return
             verdict = self.state.verdict or verdict
             is_pause = self.pauses_on(verdict)
+            patience = timing.PAUSED_OUTCOME_WAIT if is_pause else timing.OUTCOME_WAIT
+            self._settled_by = self.system.now() + patience
             if is_pause:
                 self.state.pause(verdict)
             else:

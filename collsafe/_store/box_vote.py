@@ -56,7 +56,7 @@ class BoxVoter:
         """Return whether the current exit's vote has passed, after at most ``seconds``."""
         team = self._team
         exit_number = team.machine.exit.number
-        if team.job.state.ended:
+        if self._waiter.is_in_vain:
             # This rank is about to raise, so its ballot must not let a later voter pass.
             return self._box.object(exit_number) is Standing.PASSED
         self._box.sleep(team.thread.waker, seconds)

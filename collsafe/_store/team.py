@@ -59,7 +59,7 @@ class StoreTeam(Agreement):
         self.access = access
         self.operations = operations_of(self)
         self.monitor = StoreMonitor(self, self.operations, access)
-        self.waiter = Waiter(self)
+        self.waiter = Waiter(self, self.monitor)
         self.voter = Voter(self, self.monitor, access, self.waiter)
         self._caster: Voter | BoxVoter | None = None
         """What casts this rank's ballots. That is known only once the team has formed."""

@@ -56,8 +56,10 @@ class Voter:
         return self._store
 
     def _patience(self) -> None:
-        # The monitor ends the job if the store stays silent for too long.
-        if self._team.job.state.ended:
+        # The monitor ends the job if the store stays silent for too long. Until then, even a
+        # late reply is needed: the peers may have passed, and have the total of the numbers.
+        job = self._team.job
+        if job.state.ended and not job.is_settling:
             raise StoreLost("no reply")
 
     def close(self) -> None:

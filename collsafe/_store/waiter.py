@@ -16,6 +16,7 @@ from collsafe import _trace
 from collsafe._protocol import timing
 from collsafe._runtime.cpython.unwind import Unwind
 from collsafe._runtime.team import Agreement, JobEnded
+from collsafe._store.monitor import StoreMonitor
 
 __protected__ = True
 
@@ -23,8 +24,22 @@ __protected__ = True
 class Waiter:
     """A wait raises ``JobEnded`` at the job's end, and ``Unwind`` if an outer block has failed."""
 
-    def __init__(self, team: Agreement) -> None:
+    def __init__(self, team: Agreement, monitor: StoreMonitor) -> None:
         self._team = team
+        self._monitor = monitor
+
+    @property
+    def is_in_vain(self) -> bool:
+        """Whether the job has ended, and no other outcome of this exit is to be expected.
+
+        A job can end outside this team's log, while the peers pass the exit on this rank's ballot.
+        Only a ``Fatal`` in the log shows that none of them has.
+        """
+        job = self._team.job
+        if not job.state.ended:
+            return False
+        is_known = self._team.machine.fatal is not None
+        return is_known or not (job.is_settling and self._monitor.is_serving)
 
     def until(
         self, is_done: Callable[[], object], listen: Callable[[float], bool] | None = None
@@ -45,7 +60,7 @@ class Waiter:
                 with job.lock:
                     if is_done():
                         return False
-                    has_ended = job.state.ended
+                    has_ended = self.is_in_vain
                     if not has_ended and self.has_outer_failed():
                         raise self.abandon()
                 # Listen once more even after the job has ended. If the gate is open, the other
