@@ -11,6 +11,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from collsafe import _settings
+from collsafe._protocol import timing
 from collsafe._protocol.diagnosis import starts
 from collsafe._protocol.diagnosis.looks import Look
 from collsafe._protocol.diagnosis.offline import Offline, launcher_gone
@@ -61,6 +62,8 @@ class TeamLookout:
         """The team's processes on this machine, by rank. Empty until the team has formed."""
         self._exit_statuses: dict[int, int] = {}
         """Exit statuses by rank, kept because they vanish when the parent collects the process."""
+        self._silent_since: float | None = None
+        """When the reply that the monitor waits for was first found overdue."""
 
     # The other processes on this machine
 
@@ -92,6 +95,7 @@ class TeamLookout:
         current device.
         """
         team = self._team
+        self._silent_since = None
         aborts.attend(team.job)
         self._end_if_orphaned()
         self._operations.poll()
@@ -203,8 +207,12 @@ class TeamLookout:
 
     def judge_silent_store(self) -> None:
         """Judge the thread's wait, if it waits, while a reply to the monitor is overdue."""
+        silent_since = self._silent_since
         look = self.look()
-        if look.is_watched and self._offline.is_waiting(look):
+        self._silent_since = look.now if silent_since is None else silent_since
+        # A reply that is only late must not get the blame for a wait on a rank that is stuck.
+        is_silent = look.now - self._silent_since >= timing.ANSWER_WAIT
+        if is_silent and look.is_watched and self._offline.is_waiting(look):
             self._judge_wait(look, self._access.ranks_lost_with_store, _STORE_IS_SILENT)
 
     def judge_own_wait_for_store(self) -> None:
