@@ -13,11 +13,14 @@ Under ``collsafe run --respawn`` a rank's *supervisor* reports the death of its 
 A departure with a ``refusal`` ends the log. From then on nobody is replaced, and a job that has
 paused fails after all. Any rank or supervisor may post one.
 
-Like ``machine.py``, this file does no I/O. Its caller holds a lock.
+Like ``machine.py``, this file does no I/O. Its caller holds a lock. The diagram in
+docs/architecture.md and the model in docs/membership.pml repeat ``PRESENCES``, and
+tests/test_model.py compares the three.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 from dataclasses import dataclass
 
@@ -43,7 +46,7 @@ class Departure:
     refusal: str = ""
     """A clause that says why no rank is replaced from here on. Empty if this one is."""
     generation: int | None = None
-    """If a rank has posted the refusal: the generation of its job, which is its last."""
+    """If a rank has posted the refusal: the last generation whose meeting it has finished."""
 
     def cause(self) -> Cause:
         hosts = {self.rank: self.host}
@@ -103,6 +106,8 @@ class Membership:
         self.presence = Presence.MEMBER
         self.generation = 0
         """That of this process's job."""
+        self.met_in = 0
+        """The last generation whose meeting this process has finished."""
         self.departures: list[Departure] = []
         """Those for which a newcomer comes."""
         self.last: Departure | None = None
@@ -141,8 +146,11 @@ class Membership:
         return True
 
     def _is_about_absence(self, verdict: Verdict) -> bool:
-        """Whether new processes in place of the blamed ranks would remove all of the causes."""
-        classes = {report.diagnosis_class(cause) for cause in verdict.causes}
+        """Whether new processes in place of the blamed ranks would remove all that was diagnosed.
+
+        What a rank has raised meanwhile does not count. Its step is given up, and is run again.
+        """
+        classes = {report.diagnosis_class(cause) for cause in verdict.causes} - {None}
         is_anybody_left = len(blamed_by(verdict)) < self._size
         return bool(classes) and classes <= {RankLostError, StallError} and is_anybody_left
 
@@ -152,25 +160,54 @@ class Membership:
         self.generation = len(self.departures)
         return self.generation
 
+    def note_met(self) -> None:
+        """The vote has passed after which each newcomer of this generation has the model."""
+        self.met_in = self.generation
+
+    # How a job ends
+
     def overdue_end(self) -> Verdict | None:
         """The verdict on which this process's job has to end, if the log has left it behind."""
         missed = self.departures[self.generation :]
         last = self.last
-        if last is not None and last.status:
-            missed.append(last)
-        elif last is not None and last.generation is not None:
-            # The rank that has refused will never come to a later generation's meeting.
-            missed = self.departures[min(self.generation, last.generation) :]
-        if not missed:
-            return None
-        by_rank = {departure.rank: departure for departure in missed}
-        causes = tuple(departure.cause() for departure in by_rank.values())
+        if last is None and missed:
+            return self._naming(missed, Verdict(problem=Problem("a rank is gone")))
+        if last is not None and (missed or last.status or self._is_meeting_hopeless(last)):
+            return self.refused(Verdict())
+        return None
+
+    def _is_meeting_hopeless(self, refusal: Departure) -> bool:
+        """Whether this generation's meeting waits for the rank that has refused."""
+        # A supervisor's refusal says that its worker has ended, however far that had come.
+        has_come_to = self.met_in if refusal.generation is None else refusal.generation
+        return has_come_to < self.generation
+
+    def refused(self, verdict: Verdict) -> Verdict:
+        """Once the log has ended: the verdict, with the reason and with all who were not replaced.
+
+        The survivors may be in different generations, and so know of different losses. But they
+        have finished the same meetings, and so all name the same ranks here.
+        """
+        last = self.last
+        assert last is not None
+        unreplaced = self.departures[self.met_in :] + ([last] if last.status else [])
+        problem = Problem(f"the rank cannot be replaced, since {last.refusal}")
+        return self._naming(unreplaced, dataclasses.replace(verdict, problem=problem))
+
+    def _naming(self, departures: list[Departure], verdict: Verdict) -> Verdict:
+        """The verdict with a cause for each of these ranks, and all others as the survivors."""
+        by_rank = {departure.rank: departure for departure in departures}
+        if not by_rank:
+            return verdict
+        blamed = blamed_by(verdict)
+        causes = [departure.cause() for rank, departure in by_rank.items() if rank not in blamed]
         survivors = tuple(rank for rank in range(self._size) if rank not in by_rank)
-        return Verdict(causes, problem=Problem("a rank is gone"), survivors=survivors)
+        return dataclasses.replace(verdict, causes=(*verdict.causes, *causes), survivors=survivors)
 
 
 def blamed_by(verdict: Verdict) -> set[int]:
-    return {rank for cause in verdict.causes for rank in cause.ranks}
+    """The ranks that the verdict's diagnoses blame."""
+    return {rank for cause in verdict.causes if report.is_diagnosis(cause) for rank in cause.ranks}
 
 
 def stuck_in(verdict: Verdict) -> set[int]:

@@ -177,6 +177,8 @@ def _meet(member: Member, trainee: Trainee, job: TorchJob, loss: Verdict) -> Non
 
     add_up(team, "the new connections", connect)
     add_up(team, "the copy of the model", lambda: _copy(member, trainee, team, plan))
+    assert member.members is not None
+    member.members.note_met()
     member.is_unsettled = True
     trainee.go_on(plan.standings, loss)
     member.stretch.repeat()

@@ -305,7 +305,7 @@ class Member:
         """End this process at once. Its program must not go on, or save, with what it has."""
         log.error("collsafe: a new process cannot take the place of a lost rank, since %s.", reason)
         if self.members is not None:
-            self.members.refuse(reason)
+            self.members.refuse(reason, status=1)
         # A second newcomer would fare no better. Its supervisor tells the peers, if this has not.
         self.life.locker.farewell.put(reason)
         os._exit(1)

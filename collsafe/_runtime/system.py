@@ -60,10 +60,6 @@ class System:
         """Seconds on a clock that never goes back."""
         return time.monotonic()
 
-    def pause(self, seconds: float) -> None:
-        """Let time pass between two looks at something that wakes nobody."""
-        time.sleep(seconds)
-
     def lock(self) -> AbstractContextManager[Any]:
         """A new lock.
 

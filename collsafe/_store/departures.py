@@ -80,7 +80,14 @@ class DepartureLog:
 
     def evict(self, rank: int, generation: int) -> None:
         """Ask the rank's supervisor to kill the process that was stuck in this generation."""
-        self._store.set(self._eviction_key(rank), str(generation).encode())
+        key = self._eviction_key(rank)
+        # The number only grows, or a slow rank could take back the eviction of a later process.
+        held = self._store.claim(key, str(generation).encode())
+        while held.isdigit() and int(held) < generation:
+            before = held
+            held = self._store.swap(key, before, str(generation).encode())
+            if held == before:
+                break  # The key has been deleted.
 
     def is_evicted(self, rank: int, birth: int) -> bool:
         """Whether the rank's process that came with generation ``birth`` is to be killed."""

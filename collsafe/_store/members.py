@@ -12,7 +12,7 @@ from typing import Any
 
 from collsafe._protocol import timing, wire
 from collsafe._protocol.membership import Departure, Membership, Presence, stuck_in
-from collsafe._protocol.messages import Problem, Verdict
+from collsafe._protocol.messages import Verdict
 from collsafe._runtime.job import Job
 from collsafe._runtime.signals import sigterm
 from collsafe._runtime.system import System
@@ -45,10 +45,10 @@ class Members:
         self._connect = connect
         self.prefix = prefix
         self._lock = system.lock()
-        """Guards ``membership`` and ``_job``. It may be taken under a job's lock."""
+        """Guards ``membership``, ``_job`` and ``_stuck``. It may be taken under a job's lock."""
         self._job: Job | None = None
-        self._evicted_in = -1
-        """The latest generation whose stuck ranks this one has reported."""
+        self._stuck: dict[int, int] = {}
+        """The ranks that are yet to be evicted, each with the generation in which it was stuck."""
         self._reader_waker = system.waker()
         self._waiter_waker = system.waker()
 
@@ -61,10 +61,14 @@ class Members:
         with self._lock:
             self._job = job
         self._reader_waker.wake()
+        if self.is_closed:
+            self._end_overdue_job()  # The log has ended since ``move_on``, and its reader with it.
 
     def _pauses_on(self, verdict: Verdict) -> bool:
         with self._lock:
             is_paused = not sigterm.has_come() and self.membership.pauses_on(verdict)
+            if is_paused:
+                self._stuck |= dict.fromkeys(stuck_in(verdict), self.membership.generation)
         self._reader_waker.wake()
         return is_paused
 
@@ -98,11 +102,21 @@ class Members:
             self._job = None
             return self.membership.move_on()
 
-    def refuse(self, reason: str) -> bool:
-        """See that no rank is replaced any more. Returns whether this call was the first to."""
+    def note_met(self) -> None:
+        """Call it once the vote has passed after which each newcomer has the model."""
+        with self._lock:
+            self.membership.note_met()
+
+    def refuse(self, reason: str, status: int | None = None) -> bool:
+        """See that no rank is replaced any more. Returns whether this call was the first to.
+
+        With a ``status``, this process is about to exit so, and the peers end their job at once.
+        """
         if self.is_closed:
             return False
-        own = dataclasses.replace(self._own, refusal=reason, generation=self.membership.generation)
+        own = dataclasses.replace(
+            self._own, status=status, refusal=reason, generation=self.membership.met_in
+        )
         last = own
         patience = patient_for(timing.REPLY_WAIT, self._system.now)
         with (
@@ -110,18 +124,19 @@ class Members:
             contextlib.closing(self._system.waker()) as waker,
             contextlib.closing(self._connect(waker, patience)) as store,
         ):
-            after = len(self.membership.departures)
-            _, last = DepartureLog(store, self.prefix).post(own, after, budget=0)
+            log = DepartureLog(store, self.prefix)
+            heard = len(self.membership.departures)
+            length, last = log.post(own, heard, budget=0)
+            # The reader may be behind, and the verdict has to name every rank that is lost.
+            for number in range(heard + 1, length):
+                self._read(log, number, timing.REPLY_WAIT)
         self._hear(last)
         return last == own
 
     def refused(self, verdict: Verdict) -> Verdict:
         """The verdict of a job that has paused in vain, with the reason."""
-        last = self.membership.last
-        assert last is not None
-        return dataclasses.replace(
-            verdict, problem=Problem(f"the rank cannot be replaced, since {last.refusal}")
-        )
+        with self._lock:
+            return self.membership.refused(verdict)
 
     # The thread that reads the log
 
@@ -130,10 +145,10 @@ class Members:
             with contextlib.closing(self._connect(self._reader_waker, self._patience)) as store:
                 log = DepartureLog(store, self.prefix)
                 while not self.is_closed:
-                    departure = log.read(len(self.membership.departures) + 1, timing.TICK)
-                    if departure is not None:
-                        self._hear(departure)
-                    self._look_at_job(log)
+                    self._read(log, len(self.membership.departures) + 1, timing.TICK)
+                    self._end_overdue_job()
+                    self._evict(log)
+                    self._refuse_if_job_has_failed()
         except (StoreLost, wire.MalformedRecord):
             self._hear(dataclasses.replace(self._own, refusal=_NO_STORE))
         self._end_overdue_job()
@@ -143,51 +158,56 @@ class Members:
         if self.is_closed:
             raise StoreLost("no reply")
 
-    def _hear(self, departure: Departure) -> None:
+    def _read(self, log: DepartureLog, number: int, seconds: float) -> None:
+        departure = log.read(number, seconds)
+        if departure is not None:
+            self._hear(departure, number)
+
+    def _hear(self, departure: Departure, number: int | None = None) -> None:
+        """Two threads may read one entry. Only a refusal needs no ``number``, since it is last."""
         with self._lock:
-            self.membership.hear(departure)
+            if number in (None, len(self.membership.departures) + 1):
+                self.membership.hear(departure)
         self._waiter_waker.wake()
         self._reader_waker.wake()
 
-    def _look_at_job(self, log: DepartureLog) -> None:
-        self._end_overdue_job()
-        with self._lock:
-            job = self._job
-            generation = self.membership.generation
-        if job is None or not job.state.ended or job.state.verdict is None:
+    def _evict(self, log: DepartureLog) -> None:
+        if not self._stuck:
             return
-        if not job.state.is_paused:
+        with self._lock:
+            stuck, self._stuck = self._stuck, {}
+        for rank, generation in stuck.items():
+            log.evict(rank, generation)
+
+    def _refuse_if_job_has_failed(self) -> None:
+        job = self._job
+        if job is not None and job.state.ended and not job.state.is_paused:
             self.refuse("the job has ended")
-        elif self._evicted_in < generation:
-            self._evicted_in = generation
-            for rank in stuck_in(job.state.verdict):
-                log.evict(rank, generation)
 
     def _end_overdue_job(self) -> None:
         with self._lock:
             job = self._job
             verdict = self.membership.overdue_end()
-        if job is None or verdict is None or job.closed or job.state.ended:
-            return
-        if self.is_closed:
-            verdict = self.refused(verdict)
-        _end_through_log(job, verdict)
+        if job is not None and verdict is not None and not job.closed:
+            self._end_through_log(job, verdict)
+
+    def _end_through_log(self, job: Job, verdict: Verdict) -> None:
+        """End the job. If its ranks have a log of events yet, all get one verdict from there."""
+        deadline = self._system.now() + timing.ANNOUNCE_WAIT
+        while not job.state.ended and self._system.now() < deadline:
+            team = _team_of_all(job)
+            if team is None:
+                break
+            # The request lapses if the last ballot is faster, and so it is repeated.
+            with job.lock:
+                team.machine.end_job(verdict)
+            team.wake()
+            self._reader_waker.wait(timing.THREAD_POLL)
+        job.end(verdict)
 
 
-def _end_through_log(job: Job, verdict: Verdict) -> None:
-    """End the job, and have a vote that is under way pass on all ranks or on none."""
-    deadline = job.system.now() + timing.ANNOUNCE_WAIT
-    while not job.state.ended and job.system.now() < deadline:
-        formed = [
-            team
-            for team in job.teams
-            if isinstance(team, StoreTeam) and len(team.ranks) == job.size and team.monitor.keys
-        ]
-        if not formed:
-            break  # This rank has not voted in this generation.
-        # The request lapses if the last ballot is faster, and so it is repeated.
-        with job.lock:
-            formed[0].machine.end_job(verdict)
-        formed[0].wake()
-        job.system.pause(timing.THREAD_POLL)
-    job.end(verdict)
+def _team_of_all(job: Job) -> StoreTeam | None:
+    for team in job.teams:
+        if isinstance(team, StoreTeam) and len(team.ranks) == job.size and team.monitor.is_serving:
+            return team
+    return None
