@@ -57,6 +57,11 @@ class LoopStep(Attempt, Generic[_T]):
             raise RuntimeError(
                 "A step can be entered only once. The loop over steps gives the next."
             )
+        if self._giving.is_over:
+            raise RuntimeError(
+                "This step's turn is over. Enter each step before the loop takes the next, and "
+                "put a prefetcher inside, as in steps(prefetch(loader), ...)."
+            )
         if self._giving.is_repeatable:
             refuse_loop_over_iterator(caller)
         batch: _T = self._giving.open(caller, self)
@@ -69,9 +74,11 @@ class LoopStep(Attempt, Generic[_T]):
         tb: TracebackType | None,
     ) -> bool | None:
         try:
-            return self._giving.close(error)
+            is_swallowed = self._giving.close(error)
         finally:
             del error  # This frame joins the traceback, and must not form a cycle with it.
+        self._giving.after_exit(sys._getframe(1))
+        return is_swallowed
 
 
 class steps(Generic[_T]):
@@ -81,8 +88,8 @@ class steps(Generic[_T]):
     Each epoch is a pass of ``together``, and each step a block like that of ``attempts``. After a
     retry, or after ``collsafe run --respawn`` has replaced a rank, the batches since the last
     update are given again, from the same state. So a loop that accumulates gradients keeps its
-    shape, as long as it counts with ``step.index`` or with Accelerate. ``set_epoch`` is called on
-    the loader and on its sampler. See ``docs/steps.md``.
+    shape, as long as it counts with ``step.index`` or with Accelerate. With several epochs,
+    ``set_epoch`` is called on the loader, its sampler and its dataset. See ``docs/steps.md``.
 
     Args:
         data: This rank's own batches, such as a ``DataLoader``.

@@ -13,10 +13,11 @@ belongings
 
 ``_respawn`` defines mark, newcomer and rehearsal, and ``_uneven`` defines turn and padding.
 
-- ``course`` is the loop. It takes batches from ``feed``, and holds them in ``window``. These three
-  need no torch.
-- ``rewinder`` adds what a retry in the midst of a window needs. It keeps ``batches``, and takes a
-  ``snapshot`` of the ``belongings``, of which ``modules`` has the buffers and attributes.
+- ``course`` is the loop. It takes batches from ``feed``, and holds them in ``window``, ``kept`` as
+  they were fetched. These four need no torch.
+- ``rewinder`` adds what a retry in the midst of a window needs. It takes a ``snapshot`` of the
+  ``belongings``, of which ``modules`` has the buffers and attributes. ``leftovers`` and ``rhythm``
+  find the loops in which a rewind would not be exact.
 - ``cover`` adds what a replacement needs: the marks, the ``rehearsal``, a newcomer's ``rereading``
   of the data, and the ``handover`` and the ``comparison`` of the model.
 """

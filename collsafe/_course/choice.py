@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from collsafe import _run_options, _settings
-from collsafe._course.course import Course
-from collsafe._course.feed import Feed
+from collsafe._course.course import Course, is_inside_a_loop
+from collsafe._course.feed import Feed, parts_of
 from collsafe._recovery.exchange import team_of
 from collsafe._recovery.options import StepOptions
 from collsafe._recovery.retrying.tries import RetryStyle
@@ -28,6 +28,9 @@ def course_for(
     """The modules that need torch are imported only here, since a loop on MPI may have none."""
     team = team_of(target)
     policy = options.policy
+    # The fetches are not repeated, so a loader that was put back would lose its place.
+    loaders_ids = set(map(id, parts_of(feed.data)))
+    state = [thing for thing in state if id(thing) not in loaders_ids]
     if "torch" not in sys.modules or _settings.latest.disable:
         return Course(feed, target, options._replace(restore=(*options.restore, *state)), style)
 
@@ -43,7 +46,8 @@ def course_for(
         return cover.Cover(feed, target, options, style, all_state, worker)
 
     is_asked = _run_options.RESPAWN.text().lower() not in ("", *_settings.OFF)
-    if is_asked and len(team.ranks) > 1 and team.rank == team.ranks[0]:
+    is_first = len(team.ranks) > 1 and team.rank == team.ranks[0]
+    if is_asked and is_first and not is_inside_a_loop():
         notices.cannot_help(_NO_SUPERVISOR if worker is None else _LATER_LOOP)
     if policy.retry:
         return rewinder.Rewinder(feed, target, options, style, all_state)

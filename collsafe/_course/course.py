@@ -7,25 +7,46 @@ empty one if a batch is given again. So the ranks are level whenever a step is g
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator
+import functools
+from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
+from collsafe import _settings
 from collsafe._course.feed import Feed
+from collsafe._course.kept import BatchKeeper
 from collsafe._course.window import Entry, Outcome, Window
 from collsafe._kept.notes import Origin
+from collsafe._protocol.sums import Key
 from collsafe._recovery.exchange import add_up, team_of
 from collsafe._recovery.options import StepOptions
 from collsafe._recovery.policy import Retry, Skip
+from collsafe._recovery.retrying.runs import RetryLoopError
 from collsafe._recovery.retrying.series import Go, Series
 from collsafe._recovery.retrying.tries import RetryStyle
 from collsafe._recovery.step import Step
 from collsafe._runtime import journal
+from collsafe._runtime.cpython import frames
 from collsafe._settings import log
+from collsafe._step import tracked_step
+from collsafe._step.restore.named import NamedPart
 
 # Its generator lies around no code of the user's, but calls the user's loader.
 __protected__ = False
+
+WRITTEN = "a large tensor of a batch has been written to, unlike those of the first batches"
+_LEFT_OUT = (
+    "The loop has passed over batch {}, which was given once more, since a failure had cost its "
+    "gradients. To resume, compare step.index with a number that stays the same during the loop."
+)
+
+_givers: list[Course] = []
+"""The loops whose step is with the user's code, outermost first."""
+
+
+def is_inside_a_loop() -> bool:
+    return bool(_givers)
 
 
 class Giving:
@@ -39,6 +60,14 @@ class Giving:
         """None until the ``with`` statement has ended."""
         self.has_dropped_gradients = False
         self._step: Step | None = None
+        self.is_over = False
+        self.before_entry: Callable[[Giving], None] | None = None
+        self.after_retried_exit: Callable[[], None] | None = None
+
+    @property
+    def is_retried(self) -> bool:
+        """Whether its block has failed, and is going to be tried again."""
+        return isinstance(self.go.block.decision, Retry) and not self.go.block.is_open
 
     @property
     def is_repeatable(self) -> bool:
@@ -48,6 +77,9 @@ class Giving:
     def open(self, caller: FrameType, step: Step) -> Any:
         """Enter the block, and return the batch."""
         self._step = step
+        self.entry.was_entered = True
+        if self.before_entry is not None:
+            self.before_entry(self)
         self.go.block.open(caller, step)
         # No variable keeps the batch, so that the body can free it.
         if self.go.notes is not None:
@@ -59,14 +91,37 @@ class Giving:
         try:
             is_swallowed = self.go.block.close(error)
         finally:
+            self.has_dropped_gradients = self._step is not None and self._step.gradients_dropped
             del error  # This frame joins the traceback, and must not form a cycle with it.
         self._note_outcome()
         return is_swallowed
 
+    def after_exit(self, caller: FrameType) -> None:
+        """``caller`` has the ``with`` statement, and may not be what asks for the next step."""
+        if self.is_retried:
+            tracked_step.free_outputs_of_failed_steps(frames.variables(caller).values())
+            if self.after_retried_exit is not None:
+                self.after_retried_exit()
+
+    @property
+    def ending(self) -> Outcome:
+        """The outcome, also of a step that the program has left out, or whose error it caught."""
+        if self.outcome is not None:
+            return self.outcome
+        if self.go.block.decision is None:
+            return Outcome.PASSED
+        return Outcome.SKIPPED_WITH_WINDOW if self.has_dropped_gradients else Outcome.SKIPPED
+
+    def let_go(self) -> None:
+        """The turn is over. The program may hold on to the step, which must keep nothing alive."""
+        self._batch = []
+        self.is_over = True
+        self._step = None
+        self.before_entry = None
+        self.after_retried_exit = None
+
     def _note_outcome(self) -> None:
-        assert self._step is not None
         decision = self.go.block.decision
-        self.has_dropped_gradients = self._step.gradients_dropped
         if isinstance(decision, Retry):
             self.outcome = Outcome.UNFINISHED
         elif not isinstance(decision, Skip):
@@ -78,7 +133,7 @@ class Giving:
 
 
 class Course:
-    """A loop that keeps nothing, and so gives again only the batch that is being retried."""
+    """A loop that keeps no window, and so gives again only the batch that is being retried."""
 
     def __init__(self, feed: Feed, target: object, options: StepOptions, style: RetryStyle) -> None:
         self.feed = feed
@@ -87,7 +142,12 @@ class Course:
         self.style = style
         self.team = team_of(target)
         self.window = Window()
+        self._keeper = BatchKeeper()
+        self._put_state_back: Callable[[], None] | None = None
+        """While a retry is due: undoes what the loop does to its state outside the block."""
         self._steps_before = journal.run().finished_steps
+        if is_inside_a_loop():  # This is an evaluation, whose batches are no steps of the run.
+            self.options = options._replace(counts_in_journal=False)
 
     def run(self) -> Generator[Giving, None, None]:
         try:
@@ -104,6 +164,9 @@ class Course:
             for entry in self.window.entries:
                 self._warn_if_unfinished(entry)
                 entry.forget_tries()
+                entry.release()
+                entry.turns.close()
+            self._put_state_back = None
             try:
                 self._end()
             finally:
@@ -125,20 +188,54 @@ class Course:
                 self.window.entries.append(entry)
         else:
             number = "the end" if entry is None else f"batch {entry.record.index}"
-            add_up(self.team, f"steps(), {number} once more", dict, is_rare=True)
+            add_up(self.team, f"steps(), {number} once more", self._prepare_repeat, is_rare=True)
+
+    def _prepare_repeat(self) -> dict[Key, float]:
+        """It runs inside the vote, so that what only one rank finds is raised on all."""
+        entry = self.window.current
+        if entry is None:
+            return {}
+        if any(batch.is_lost(reads_device=True) for batch in entry.held):
+            raise RuntimeError(f"Batch {entry.record.index} cannot be given again: {WRITTEN}.")
+        if self._put_state_back is not None:
+            self._put_state_back()
+        return {}
 
     def _give(self, entry: Entry) -> Generator[Giving, None, None]:
         if entry.goes is None:
-            entry.series = entry.series or Series(self.style)
+            entry.series = entry.series or Series(self._style_now())
             entry.goes = entry.series.goes(self.target, self._options_for(entry))
             entry.go = next(entry.goes)
-        if not journal.run().is_in_step:
+        if self.options.counts_in_journal and not journal.run().is_in_step:
             journal.run().finished_steps = self._steps_before + entry.record.index
         entry.record.outcome = Outcome.UNFINISHED
+        was_entered = entry.was_entered
         with self._giving(entry), entry.turns.body_of(entry.record.setting):
             giving = self._make_giving(entry)
-            yield giving
+            giving.before_entry = self._before_entry
+            giving.after_retried_exit = self._after_retried_exit
+            _givers.append(self)
+            try:
+                yield giving
+            finally:
+                _givers.remove(self)
+                giving.let_go()
+            if giving.is_retried or not giving.go.block.was_opened:
+                entry.turns.body.void_turn()
+        if was_entered and not giving.go.block.was_opened:
+            raise RetryLoopError(_LEFT_OUT.format(entry.record.index))
         self._after_giving(giving)
+
+    def _after_retried_exit(self) -> None:
+        # The block has just put the state back to what it was at the entry.
+        self._put_state_back = self._save_state()
+
+    def _before_entry(self, giving: Giving) -> None:
+        # The code before the block has run a second time, and may have stepped a scheduler.
+        put_state_back = self._put_state_back
+        self._put_state_back = None
+        if put_state_back is not None:
+            put_state_back()
 
     def _make_giving(self, entry: Entry) -> Giving:
         assert entry.go is not None
@@ -148,17 +245,18 @@ class Course:
         turn = entry.record.setting.turn
         if turn.is_padding:
             return entry.turns.padding(turn)
-        # Without torch a retry has only this batch to give again.
-        return entry.held[0] if self.options.policy.retry else entry.held.pop()
+        return entry.held[0].give() if self._keeps_batches else entry.held.pop()
 
     def _after_giving(self, giving: Giving) -> None:
         entry = giving.entry
+        entry.record.outcome = giving.ending
         if giving.outcome is None:
             # The program has left the step out, as by ``continue``, or has caught its error.
             entry.forget_tries()
         else:
             self._advance_tries(entry)
-        entry.record.outcome = giving.outcome or Outcome.PASSED
+        if self._keeps_batches and giving.outcome is Outcome.PASSED:
+            self._keeper.learn_from([batch for near in self.window.recent for batch in near.held])
         if entry.record.outcome is not Outcome.UNFINISHED:
             self.window.cursor += 1
 
@@ -186,7 +284,28 @@ class Course:
         self.window.drop_finished()
 
     def _fetch(self) -> Entry | None:
-        return self.feed.fetch()
+        entry = self.feed.fetch()
+        if entry is not None:
+            self._note_fetched(entry)
+        return entry
+
+    def _note_fetched(self, entry: Entry) -> None:
+        if self._keeps_batches:
+            self.keep_batch(entry)
+
+    @property
+    def _keeps_batches(self) -> bool:
+        return bool(self.options.policy.retry) and not _settings.latest.disable
+
+    def keep_batch(self, entry: Entry) -> None:
+        entry.held = list(map(self._keeper.keep, entry.held))
+
+    def _save_state(self) -> Callable[[], None]:
+        """Returns a function that goes back to the present state."""
+        return functools.partial(NamedPart(self.options.restore).discard, ())
+
+    def _style_now(self) -> RetryStyle:
+        return self.style
 
     def _rewinds(self) -> bool:
         """After a turn's vote: go back to the window's start if that is due, and say so."""

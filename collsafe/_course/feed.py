@@ -45,7 +45,8 @@ class Feed:
         return self.epoch >= self.epochs or self.signal is not None
 
     def begin_epoch(self, epoch: int) -> Turns:
-        for part in parts_of(self.data):
+        # A program with a loop over epochs of its own has set the epoch, and that must stay.
+        for part in parts_of(self.data) if self._epochs > 1 else ():
             set_epoch = getattr(part, "set_epoch", None)
             if callable(set_epoch):
                 set_epoch(epoch)
@@ -70,10 +71,19 @@ class Feed:
         self.number += 1
         return entry
 
+    def may_end_epoch(self, entry: Entry) -> bool:
+        """Whether this rank may have no batch after the entry's in that epoch."""
+        setting = entry.record.setting
+        try:
+            length = len(self.data)  # type: ignore[arg-type]
+        except Exception:  # A loader passes the question on to a dataset, which may raise anything.
+            return setting.is_last
+        return setting.is_last or setting.turn.number + 1 >= length
+
     def close(self, is_spoiled: bool) -> None:
         if self.turns is not None:
-            self.turns.finish()
-            self.turns = None  # This ends the loader's workers.
+            self.turns.close()
+            self.turns = None
         if is_spoiled:
             self._held.drop_warnings()
         self._held.release()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import random
 import sys
@@ -80,6 +81,12 @@ class Snapshots:
     def __init__(self, belongings: Belongings) -> None:
         self._belongings = belongings
         modules = ModuleState(belongings.modules())
+        self._generators = [
+            generators.generator_of(thing)
+            for thing in belongings.others.values()
+            if generators.is_generator_class(type(thing))
+        ]
+        """They are part of the position, since the loader may draw from them too."""
         self._accesses = {
             "the buffers": _Access(lambda: modules.buffers(True), modules.put_buffers, True),
             "the large buffers": _Access(lambda: modules.buffers(False), modules.put_buffers),
@@ -94,11 +101,14 @@ class Snapshots:
 
     def position(self) -> Frozen:
         counts = [adapter.count() for adapter in self._belongings.drivers]
-        return Frozen((random_state(), counts), is_own=True)
+        own_states = [generator.get_state() for generator in self._generators]
+        return Frozen((random_state(), own_states, counts), is_own=True)
 
     def put_position(self, position: Frozen) -> None:
-        states, counts = position.thaw()
+        states, own_states, counts = position.thaw()
         set_random_state(states)
+        for generator, state in zip(self._generators, own_states, strict=True):
+            generator.set_state(state)
         for adapter, count in zip(self._belongings.drivers, counts, strict=False):
             adapter.set_count(count)
 
@@ -124,16 +134,27 @@ class Snapshots:
             self.drop_gradients()
         for adapter, place in zip(belongings.adapters, snapshot.places, strict=True):
             adapter.return_to(place)
-        for name, access in self._accesses.items():
-            frozen = snapshot.things.get(name)
-            if frozen is not None and not frozen.lacks_tensors:
-                like = Frozen(access.get()).tensors if frozen.forms and self._has_shards else ()
-                access.put(frozen.thaw(like))
+        self.put_things(snapshot.things)
         self.put_position(snapshot.position)
         if with_gradients:
             for weight, has_one in zip(belongings.weights, snapshot.has_gradient, strict=True):
                 if has_one:
                     weight.grad = torch.zeros_like(weight)
+
+    def take_things(self) -> dict[str, Frozen]:
+        """Those that can be copied."""
+        things = {}
+        for name, access in self._accesses.items():
+            with contextlib.suppress(Exception):
+                things[name] = Frozen(access.get(), access.is_own)
+        return things
+
+    def put_things(self, things: dict[str, Frozen]) -> None:
+        for name, access in self._accesses.items():
+            frozen = things.get(name)
+            if frozen is not None and not frozen.lacks_tensors:
+                like = Frozen(access.get()).tensors if frozen.forms and self._has_shards else ()
+                access.put(frozen.thaw(like))
 
     @functools.cached_property
     def _has_shards(self) -> bool:
@@ -184,11 +205,8 @@ class Snapshots:
             return _Access(lambda: thing, functools.partial(overwrite, thing))
         if hasattr(thing, "__array_interface__"):
             return _Access(lambda: thing, functools.partial(thing.__setitem__, ...))
-        if generators.is_default(thing):
+        if generators.is_default(thing) or generators.is_generator_class(type(thing)):
             return _Access(lambda: None, lambda _: None)  # It is part of the position.
-        if generators.is_generator_class(type(thing)):
-            generator = generators.generator_of(thing)
-            return _Access(generator.get_state, generator.set_state)
         if isinstance(thing, nn.Module):
             return _module_access(thing)
         return _Access(thing.state_dict, thing.load_state_dict)

@@ -51,6 +51,14 @@ class Entry:
     goes: Generator[Go, None, None] | None = None
     """The runs that are under way, if a retry is due."""
     go: Go | None = None
+    was_entered: bool = False
+    """Whether the program has opened a block on it."""
+
+    def release(self) -> None:
+        """Let go of the batch, since the program may hold on to a step."""
+        self.held = []
+        if self.series is not None:
+            self.series.release()
 
     def forget_tries(self) -> None:
         if self.goes is not None:
@@ -58,6 +66,8 @@ class Entry:
             if self.go is not None:
                 self.go.block.decision = None
             self.goes.close()
+        if self.series is not None:
+            self.series.release()
         self.series = self.goes = self.go = None
 
 
@@ -73,7 +83,14 @@ class Window:
         """None if the next batch has yet to be fetched."""
         return self.entries[self.cursor] if self.cursor < len(self.entries) else None
 
+    @property
+    def recent(self) -> list[Entry]:
+        """The entry at the cursor, and the one before it."""
+        return self.entries[max(0, self.cursor - 1) : self.cursor + 1]
+
     def drop_finished(self) -> None:
         """Begin a new window at the cursor."""
+        for entry in self.entries[: self.cursor]:
+            entry.release()
         del self.entries[: self.cursor]
         self.cursor = 0

@@ -82,6 +82,10 @@ class Body(contacts.Listener):
         self._thread = threading.get_ident()
         contacts.add(self)
 
+    def void_turn(self) -> None:
+        """The body has not seen its item, or is going to run on it again. Draw no conclusion."""
+        self.has_failed = True
+
     def end_turn(self) -> None:
         contacts.remove(self)
         if self.has_failed and not self.has_trained:

@@ -78,6 +78,12 @@ class Source(Generic[_T]):
         """The item that was fetched, or else padding."""
         return self.spare.copy() if self.has_run_out else self._fetched.pop()
 
+    def close(self) -> None:
+        """Let go of the items, and of the iterator, which ends a loader's workers."""
+        self._iterator = None
+        self._spare = None
+        self._fetched = []
+
     def describe_item(self) -> str | None:
         """Describe an item for a peer that wants a spare. None if it cannot be imitated."""
         return lending.describe(self.spare.copy())

@@ -8,17 +8,12 @@ item takes the copy's place only if it has nothing that could be edited.
 
 from __future__ import annotations
 
-import copy
-import sys
 from typing import Any, Generic, TypeVar
 
-from collsafe._batches import walk
-from collsafe._batches.fields import SINGLE_VALUE_TYPES, fields_of, map_fields
+from collsafe._batches import copies
+from collsafe._batches.fields import SINGLE_VALUE_TYPES, map_fields
 
 _T = TypeVar("_T")
-
-_MAX_DEPTH_OF_OBJECTS = 2
-"""An object that lies deeper in an item is more likely to be a dataset than a part of the batch."""
 
 
 class Spare(Generic[_T]):
@@ -48,41 +43,5 @@ class Spare(Generic[_T]):
         return _copied(item)  # type: ignore[no-any-return]
 
 
-def _copied(item: Any, depth: int = 0) -> Any:
-    """A copy with memory of its own, or the item itself if it cannot be copied."""
-    try:
-        return map_fields(item, lambda _, field: _copied_field(field, depth))
-    except Exception:
-        return item  # Failing to copy must not end a run that may never pad.
-
-
-def _copied_field(field: Any, depth: int) -> Any:
-    if walk.is_tensor(field):
-        if isinstance(field, sys.modules["torch"].nn.Parameter):
-            return field
-        # ``deepcopy`` would copy all of the dataset that the tensor is a view of.
-        duplicate = field.detach().clone()
-        vars(duplicate).update(vars(field))
-        return duplicate.requires_grad_(field.requires_grad)
-    if _is_array(field):
-        return field.copy()
-    if isinstance(field, (list, tuple)):
-        return copy.deepcopy(field)  # A column, such as the ids of tokens.
-    if depth < _MAX_DEPTH_OF_OBJECTS and _holds_data(field):
-        duplicate = copy.copy(field)
-        vars(duplicate).update(_copied(dict(vars(duplicate)), depth + 1))
-        return duplicate
-    return field
-
-
-def _is_array(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
-
-
-def _holds_data(field: object) -> bool:
-    """Whether an object has tensors or arrays in its attributes, as a batch of graphs has."""
-    attributes = getattr(field, "__dict__", None)
-    if not isinstance(attributes, dict) or callable(field):
-        return False
-    values = fields_of(attributes).values()
-    return any(walk.is_tensor(value) or _is_array(value) for value in values)
+def _copied(item: Any) -> Any:
+    return copies.rebuilt(item, copies.with_own_memory)

@@ -88,6 +88,11 @@ class Turns(Loop[Any]):
         self._is_over = True
         self._loader.finish()
 
+    def close(self) -> None:
+        """No body is going to run any more."""
+        self.finish()
+        self._source.close()
+
     def memory(self) -> Memory:
         if self._training is None:
             return Memory(self._news, frozenset(), False)

@@ -52,6 +52,10 @@ class Series:
             notes.clear()  # The program may hold on to the last attempt.
         self._tries.log_advice()
 
+    def release(self) -> None:
+        """Let go of the batches that were split. No run is going to follow."""
+        self._splitter.release()
+
 
 def _one_after_another(
     first: Callable[..., None], second: Callable[..., None] | None

@@ -53,6 +53,10 @@ class Splitter:
         self._batches = []
         self._pieces_left = 0
 
+    def release(self) -> None:
+        self._batches = []
+        self._first_batch = {}
+
     def split(self, batch: Any, size: Size | None, cut: Cut | None) -> Iterator[tuple[Any, float]]:
         """Cut and check the batch now, and not only when the first piece is asked for."""
         runner = self._runner

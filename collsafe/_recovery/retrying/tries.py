@@ -104,6 +104,8 @@ class RetryStyle:
     """False for an evaluation, which has no activations to move and no gradient to check."""
     unchecked_weighting: Weighting = BY_ROWS
     """The weighting for pieces that no check chooses one for."""
+    earlier_gradients_lost: str = _EARLIER_GRADIENTS_LOST
+    """Why a step is not retried whose failure has cost more gradients than its own."""
 
 
 @dataclass
@@ -397,7 +399,7 @@ class Tries:
         if not is_put_back:
             return Report(failed)
         if decision == Raise(Refusal.EARLIER_GRADIENTS_LOST) or _has(verdict, _NEEDED_GRADIENTS):
-            return Report(first, _EARLIER_GRADIENTS_LOST)
+            return Report(first, self._style.earlier_gradients_lost)
 
         ending = self._ending_of(verdict)
         if not isinstance(decision, Retry):
