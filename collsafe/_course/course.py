@@ -195,7 +195,7 @@ class Course:
         entry = self.window.current
         if entry is None:
             return {}
-        if any(batch.is_lost(reads_device=True) for batch in entry.held):
+        if any(batch.is_lost(reads_values=True) for batch in entry.held):
             raise RuntimeError(f"Batch {entry.record.index} cannot be given again: {WRITTEN}.")
         if self._put_state_back is not None:
             self._put_state_back()

@@ -48,21 +48,25 @@ class _KeptValues:
             return values.shape
         return None if values.is_inference() else values._version
 
-    def was_written(self, reads_device: bool) -> bool:
+    def was_written(self, reads_values: bool) -> bool:
         if self._present_form() != self._form:
             return True
-        if not self._is_strided or not (self.is_on_host or reads_device):
+        if not (reads_values and self._is_strided):
             return False
         if self._copy is None:
             return not _are_same(_sample_of(self._values), self._sample)
         return not _are_same(self._values, self._copy)
 
-    def is_lost(self, reads_device: bool) -> bool:
-        return self._copy is None and self.was_written(reads_device)
+    def shows_write(self) -> bool:
+        """As far as a healthy step can afford to look."""
+        return self.was_written(reads_values=self.is_on_host and self._copy is not None)
+
+    def is_lost(self, reads_values: bool) -> bool:
+        return self._copy is None and self.was_written(reads_values)
 
     def as_fetched(self) -> Any:
         values = self._values
-        if self._copy is not None and self.was_written(reads_device=True):
+        if self._copy is not None and self.was_written(reads_values=True):
             return copies.with_own_memory(self._copy)
         if self._is_tensor and values.requires_grad and values.is_leaf:
             # The step may read the gradient of its input, to which a second pass would add.
@@ -94,13 +98,11 @@ class KeptBatch:
         return copies.rebuilt(self._outline, lambda values: by_id.get(id(values), values))
 
     def has_written_large(self) -> bool:
-        """It does not read a device."""
-        large = (kept for kept in self._kept.values() if kept.is_large)
-        return any(kept.was_written(reads_device=False) for kept in large)
+        return any(kept.is_large and kept.shows_write() for kept in self._kept.values())
 
-    def is_lost(self, reads_device: bool) -> bool:
+    def is_lost(self, reads_values: bool) -> bool:
         """Whether something has been written to of which there is no copy."""
-        return any(kept.is_lost(reads_device) for kept in self._kept.values())
+        return any(kept.is_lost(reads_values) for kept in self._kept.values())
 
 
 class BatchKeeper:

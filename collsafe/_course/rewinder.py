@@ -120,21 +120,22 @@ class Rewinder(Course, LoopObserver):
     def before_update(self, updater: object) -> None:
         giving = self._present
         if giving is not None and giving.is_retried:
-            self._empty_update(updater)
+            self._empty_update(updater, giving)
             return
         if giving is not None and not self.stepped:
             self._rhythm.check_update(giving.entry, self.feed.may_end_epoch)
         if all(updater is not optimizer for optimizer in self.belongings.optimizers):
             self._note_unknown_update(updater)
 
-    def _empty_update(self, updater: object) -> None:
+    def _empty_update(self, updater: object, giving: Giving) -> None:
         """The loop updates after the block, and has not asked whether that has failed."""
         # Those of torch pass over each weight that has no gradient.
         is_torchs = type(updater).__module__.startswith("torch.optim.")
         is_known = any(updater is optimizer for optimizer in self.belongings.optimizers)
-        if not (is_torchs and is_known) or self._why_no_rewind() not in ("", _NOT_ACCUMULATED):
-            raise RetryLoopError(_UPDATE_BEFORE_RETRY)
-        if self._passes and self._why_no_rewind():
+        obstacle = self._why_no_rewind()
+        if obstacle == _NOT_ACCUMULATED and (giving.has_dropped_gradients or not self._passes):
+            obstacle = ""  # There is nothing to lose.
+        if obstacle or not (is_torchs and is_known):
             raise RetryLoopError(_UPDATE_BEFORE_RETRY)
         self.snapshots.drop_gradients()
         self._passes = 0
@@ -296,7 +297,7 @@ class Rewinder(Course, LoopObserver):
         if self._why_batches_lost:
             return self._why_batches_lost
         batches = [batch for entry in self.window.recent for batch in entry.held]
-        if any(batch.is_lost(reads_device=False) for batch in batches):
+        if any(batch.is_lost(reads_values=False) for batch in batches):
             return WRITTEN
         count = len(self.window.entries)
         size = max((batch.device_bytes for batch in batches), default=0)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 import io
 import json
 import math
@@ -264,7 +265,7 @@ def train_on_stack(name):
 
 @pytest.mark.parametrize("name", ["fsdp1", pytest.param("zero2", marks=pytest.mark.slow)])
 def test_a_stack_that_cannot_go_back_is_exact_or_refuses(name):
-    assert launch_for_stack(name, train_on_stack, name).values() == [None, None]
+    assert launch_for_stack(name, functools.partial(train_on_stack, name)).values() == [None, None]
 
 
 # Batches
@@ -597,10 +598,14 @@ def sum_on_mpi():
     from mpi4py import MPI
 
     comm = collsafe.guard(MPI.COMM_WORLD)
-    data = [{"value": 1 + number} for number in range(2 + comm.rank)]
+
+    class Data:
+        def __iter__(self):
+            return ({"value": 1 + number} for number in range(2 + comm.rank))
+
     tally = Tally()
     total = 0.0
-    for step in collsafe.steps(data, comm, tally, epochs=2, retry=MemoryError):
+    for step in collsafe.steps(Data(), comm, tally, epochs=2, retry=MemoryError):
         with step as item:
             value = item.pop("value") * step.weight
             if comm.rank and step.index == 2 and step.number == 1:
@@ -612,8 +617,6 @@ def sum_on_mpi():
 
 @pytest.mark.slow
 def test_mpi_without_torch():
-    import inspect
-
     source = "\n".join(["import sys, collsafe", *map(inspect.getsource, (Tally, sum_on_mpi))])
     source += "\nassert sum_on_mpi() == (12.0, list(range(6)), False)"
     outcomes = launch(functools.partial(exec, source, {}), backend="mpi")
