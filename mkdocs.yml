@@ -12,6 +12,7 @@ nav:
       - docs/own-loop.md
   - How-to:
       - docs/run.md
+      - docs/steps.md
       - docs/skipping.md
       - docs/retries.md
       - docs/hardware.md

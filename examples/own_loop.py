@@ -1,4 +1,4 @@
-"""A DDP loop that skips bad batches, saves its work when a rank dies, and resumes from there.
+"""A DDP loop that gets past bad batches, saves its work when a rank dies, and resumes from there.
 
 COLLSAFE_INJECT=kill@backward:rank=0,step=5 torchrun --nproc-per-node 2 examples/own_loop.py
 torchrun --nproc-per-node 2 examples/own_loop.py
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import collsafe
 
-SKIP = (torch.OutOfMemoryError, collsafe.NonFiniteError)
+RECOVERIES = {"retry": torch.OutOfMemoryError, "skip": collsafe.NonFiniteError}
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
@@ -49,16 +49,16 @@ def save(info):
 
 
 with collsafe.rescue(save, to="checkpoints"):
-    for index, (x, y) in enumerate(loader):
-        if index < next_batch:
+    for step in collsafe.steps(loader, model, optimizer, scheduler, **RECOVERIES):
+        if step.index < next_batch:
             continue
-        with collsafe.agreed(model, name="step", skip=SKIP):
+        with step as (x, y):
             loss = nn.functional.mse_loss(model(x), y)
             collsafe.check_finite(loss=loss)
             loss.backward()
             optimizer.step()
             scheduler.step()
-            next_batch = index + 1
+            next_batch = step.index + 1
             optimizer.zero_grad()
 
 if rank == 0:

@@ -41,7 +41,7 @@ def test_the_readme_links_to_every_page():
     ("page", "scripts"),
     [
         ("quickstart.md", ["with_trainer.py"]),
-        ("own-loop.md", ["guarded.py", "own_loop.py", "own_loop.py"]),
+        ("own-loop.md", ["with_steps.py", "own_loop.py", "own_loop.py"]),
     ],
 )
 def test_a_tutorials_changes_lead_to_examples_that_the_tests_run(page, scripts):

@@ -153,11 +153,11 @@ def warn_of_own_loop() -> bool:
         values = _without_keep(values)
     if values:
         site = frames.site(sys._getframe())
-        lines = [f"    {_line_for_own_loop(option, value)}" for option, value in values.items()]
+        lines = [f"    {line}" for line in _lines_for_own_loop(values)]
         _warn(
             f"{_have_no_effect(values)} on the loop that updates at {site or 'this point'}, since "
             "no Trainer, Lightning trainer or DeepSpeed engine is guarded for it. "
-            "In a loop of your own, add:\n" + "\n".join(lines)
+            "In a loop of your own, write:\n" + "\n".join(lines)
         )
     return True
 
@@ -198,6 +198,21 @@ def _advice(use: Use, option: RunOption, value: Any) -> str:
     if use.kind is not Kind.ENGINE:
         return ""
     return f"\n    {_line_for_own_loop(option, value)}"
+
+
+def _lines_for_own_loop(values: _Values) -> list[str]:
+    """``steps`` takes all options but that of a rescue, whose block stands around the loop."""
+    lines = []
+    keywords = []
+    for option, value in values.items():
+        if option.name == "rescue":
+            lines.append(option.own_loop)
+        else:
+            keywords.append(options.in_python(option, value))
+    if keywords:
+        loop = f"for step in collsafe.steps(loader, model, optimizer, {', '.join(keywords)}):"
+        lines += [loop, "with step as batch:"]
+    return ["    " * depth + line for depth, line in enumerate(lines)]
 
 
 def _line_for_own_loop(option: RunOption, value: Any) -> str:

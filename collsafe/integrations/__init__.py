@@ -148,7 +148,7 @@ def _installer_for(obj: object) -> Callable[[Any, Options], None]:
     raise TypeError(
         "guard takes a DeepSpeedEngine, a transformers.Trainer, a Lightning Trainer or an mpi4py "
         f"communicator, not {type(obj).__name__}. "
-        "For a loop of your own, write: with collsafe.agreed(model): ..."
+        "For a loop of your own, write: for step in collsafe.steps(loader, model, optimizer): ..."
     )
 
 

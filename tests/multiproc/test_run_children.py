@@ -194,10 +194,10 @@ def test_a_loop_of_the_users_own_is_told_what_to_add(tmp_path):
         "at train.py:6"
     )
     assert list(map(str.strip, lines)) == [
-        "for attempt in collsafe.attempts(model, retry=torch.OutOfMemoryError):",
-        "with collsafe.agreed(model, skip=(torch.OutOfMemoryError, KeyError)):",
         'with collsafe.rescue(save, to="rescued"):',
-        "for batch in collsafe.together(loader, stop_on=signal.SIGUSR1):",
+        "for step in collsafe.steps(loader, model, optimizer, retry=torch.OutOfMemoryError, "
+        "skip=(torch.OutOfMemoryError, KeyError), stop_on=signal.SIGUSR1):",
+        "with step as batch:",
     ]
 
 

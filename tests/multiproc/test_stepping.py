@@ -24,6 +24,8 @@ import collsafe
 from collsafe._runtime import journal
 from collsafe.testing import launch
 
+from .. import simdevice
+from ..contract.wires import launch_on
 from . import stacks
 from .support import ddp, fsdp, launch_for_stack, make_model
 
@@ -178,7 +180,7 @@ def assert_raises_on_all(words, function, *arguments, **options):
 @pytest.mark.parametrize(
     "kind", ["no_sync", "syncs", "scaler", "clears_first", "updates_outside", "fsdp2"]
 )
-@pytest.mark.sampled
+@pytest.mark.sampled(keep=2)
 def test_retries_at_every_place_end_on_the_bits_of_a_plain_run(kind, window):
     expected = train(plain_steps, kind=kind, window=window)
     assert expected[-1] == {"indices": list(range(21))}
@@ -189,11 +191,29 @@ def test_retries_in_one_process():
     assert train(collsafe.steps, EVERY_PLACE, "syncs") == train(plain_steps, kind="syncs")
 
 
+@pytest.mark.simulated
+def test_a_healthy_step_never_waits_for_the_device_and_a_retry_there_is_exact():
+    def body():
+        data = [x.to("sim") for x in rows(10_000)]
+        waits = []
+
+        def count_waits(x):
+            waits.append(simdevice.synchronisations())
+            return x
+
+        expected = train_on(data, count_waits)
+        return waits[-1] - waits[2], train_on(data, torch.clone, ["4:backward"]) == expected
+
+    assert launch_on("sim", body, 2).values() == [(0, True)] * 2
+
+
 @on_two_ranks
-def test_pieces_are_checked_at_every_place_of_a_window():
+@pytest.mark.parametrize("lengths", [pytest.param((7, 7), marks=pytest.mark.slow), (7, 4)])
+def test_pieces_are_checked_at_every_place_of_a_window(rank, lengths):
     faults = ["0:backward", "1:forward", "2:late", "4:backward", "4:forward", "6:late"]
-    expected = train(plain_steps, kind="pieces", epochs=1)
-    assert_close(train(collsafe.steps, faults, "pieces", epochs=1), expected)
+    options = {"kind": "pieces", "data": batches(lengths[rank]), "epochs": 1}
+    expected = train(plain_steps, is_even=False, **options)
+    assert_close(train(collsafe.steps, faults, **options), expected)
 
 
 @on_two_ranks
@@ -204,7 +224,7 @@ def test_a_passing_nan_is_run_again_with_its_window():
 
 
 @on_two_ranks
-@pytest.mark.parametrize("lengths", [(7, 3), (0, 7)])
+@pytest.mark.parametrize("lengths", [pytest.param((7, 3), marks=pytest.mark.slow), (0, 7)])
 def test_retries_while_a_rank_pads(rank, lengths):
     data = batches(lengths[rank])
     expected = train(functools.partial(plain_steps, is_even=False), data=data)
@@ -213,6 +233,7 @@ def test_retries_while_a_rank_pads(rank, lengths):
 
 @on_two_ranks
 @pytest.mark.parametrize("closes_windows", [True, False])
+@pytest.mark.sampled(keep=1)
 def test_retries_under_accelerate(closes_windows):
     import accelerate
 
@@ -263,7 +284,8 @@ def train_on_stack(name):
     assert_raises_on_all("cannot be given again, since a model under", train, ["3:late"], 2)
 
 
-@pytest.mark.parametrize("name", ["fsdp1", pytest.param("zero2", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fsdp1", "zero2"])
 def test_a_stack_that_cannot_go_back_is_exact_or_refuses(name):
     assert launch_for_stack(name, functools.partial(train_on_stack, name)).values() == [None, None]
 
@@ -323,7 +345,7 @@ def rows(count):
 
 @pytest.mark.parametrize("count", [6, 10_000])
 @pytest.mark.parametrize("edit", EDITS)
-@pytest.mark.sampled
+@pytest.mark.sampled(keep=4)
 def test_a_batch_is_given_again_as_it_was_fetched(edit, count):
     make, edit = EDITS[edit]
     faults = ["0:forward", "2:backward", "5:backward", "5:forward"]
@@ -406,6 +428,7 @@ def train_untidily(faults, habit):
         ("decays", "4:backward", "changed weights"),
     ],
 )
+@pytest.mark.sampled(keep=2)
 def test_a_retry_that_would_not_be_exact_raises(habit, fault, words):
     assert_raises_on_all(words, train_untidily, [fault], habit)
 
