@@ -46,7 +46,7 @@ class Feed:
 
     def begin_epoch(self, epoch: int) -> Turns:
         # A program with a loop over epochs of its own has set the epoch, and that must stay.
-        for part in parts_of(self.data) if self._epochs > 1 else ():
+        for part in parts_of(self.data) if self.epochs > 1 else ():
             set_epoch = getattr(part, "set_epoch", None)
             if callable(set_epoch):
                 set_epoch(epoch)
