@@ -1,10 +1,8 @@
 """One outcome for each block, in every interleaving of the real monitor and the real vote."""
 
-import inspect
 import itertools
 import logging
 import os
-import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +17,7 @@ from collsafe._store.filer import Filer
 from collsafe._store.gatekeeper import Gatekeeper
 from collsafe._store.vote import Voter
 
+from .simulation.planting import faulty_code
 from .simulation.program import Collective, Fail, InBlock, Only, Sleep, Statement
 from .simulation.world import Fate, World
 
@@ -150,15 +149,6 @@ class PlantedFault:
     """If it is given, requests for the keys that contain it often meet a reset."""
     is_on_one_host: bool = False
 
-    def faulty_code(self):
-        """Compile the function with the wrong text in place of the right one."""
-        source = textwrap.dedent(inspect.getsource(self.function))
-        assert source.count(self.right) == 1
-        source = "from __future__ import annotations\n" + source.replace(self.right, self.wrong)
-        scope = {}
-        exec(source, self.function.__globals__, scope)
-        return scope[self.function.__name__].__code__
-
     def check_run(self, seed):
         """Run the program once, and raise ``AssertionError`` if anything goes wrong."""
         world = World(
@@ -256,9 +246,9 @@ PLANTED_FAULTS = {
 @pytest.mark.parametrize("name", PLANTED_FAULTS)
 def test_a_fault_that_is_planted_in_the_real_code_is_caught(name, monkeypatch, caplog):
     fault = PLANTED_FAULTS[name]
-    faulty_code = fault.faulty_code()
+    code = faulty_code(fault.function, fault.right, fault.wrong)
     with monkeypatch.context() as patch, pytest.raises(AssertionError):
-        patch.setattr(fault.function, "__code__", faulty_code)
+        patch.setattr(fault.function, "__code__", code)
         for seed in range(300):
             fault.check_run(seed)
 

@@ -7,4 +7,7 @@ and wait. A seed gives the order, so any interleaving that fails can be run agai
 * ``network`` has the store, the relay of each host, and the ballot box.
 * ``program`` has the statements that the ranks run.
 * ``world`` has the ranks, and a model of their collectives.
+* ``processes`` lets all threads of a rank be halted at once, and replies be late.
+* ``respawning`` has a job whose lost ranks are replaced, with its supervisors.
+* ``planting`` puts a fault into the real code.
 """
