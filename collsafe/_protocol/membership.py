@@ -196,7 +196,9 @@ class Membership:
 
     def _naming(self, departures: list[Departure], verdict: Verdict) -> Verdict:
         """The verdict with a cause for each of these ranks, and all others as the survivors."""
-        by_rank = {departure.rank: departure for departure in departures}
+        by_rank: dict[int, Departure] = {}
+        for departure in departures:
+            by_rank.setdefault(departure.rank, departure)  # A newcomer's end only follows from it.
         if not by_rank:
             return verdict
         blamed = blamed_by(verdict)
