@@ -54,5 +54,6 @@ def _pause_while(team: StoreTeam, is_needed: Callable[[], bool], seconds: float)
     """
     job = team.job
     deadline = job.system.now() + seconds
-    while is_needed() and not job.state.ended and job.system.now() < deadline:
+    # A job whose group the program has just destroyed is closed meanwhile, and its monitor stops.
+    while is_needed() and not (job.state.ended or job.closed) and job.system.now() < deadline:
         team.thread.waker.wait(timing.POLL)
