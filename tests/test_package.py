@@ -95,9 +95,17 @@ def test_the_commands_run_when_installed_elsewhere(source, tmp_path, monkeypatch
         guarded.count(", in 2 pieces") == 1
         and "The weights differ from those of a run with no OOM" in guarded
     )
+    assert "waiting for a new process: lost rank 1" in guarded
+    assert "bit-identical to those of a run with no kill" in guarded
+    # The demo has run the job with a killed rank, which costs two more interpreters.
+    (tmp_path / "selftest.py").write_text(
+        "from collsafe.cli import killed_rank, main\n"
+        "killed_rank.obstacle = lambda: 'it is left out'\n"
+        "raise SystemExit(main(['selftest']))"
+    )
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     assert "passed" in call(
-        python, *launcher, f"--master-port={free_port()}", "-m", "collsafe", "selftest"
+        python, *launcher, f"--master-port={free_port()}", tmp_path / "selftest.py"
     )
     told = call(
         tmp_path / "env/bin/collsafe", "report", ROOT / "tests/journal_v1", "--html", "page.html"

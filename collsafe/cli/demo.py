@@ -1,9 +1,10 @@
-"""``collsafe demo``: the same out-of-memory error in three runs of a small job on two ranks.
+"""``collsafe demo``: four runs of a small job on two ranks, each with a fault.
 
-The first run has no collsafe, and hangs. The second has ``agreed``, so both ranks get the error.
-The third has ``attempts``, and goes on as if nothing had happened.
+Three have the same out-of-memory error. The first has no collsafe, and hangs. The second has
+``agreed``, so both ranks get the error. The third has ``attempts``, and goes on as if nothing had
+happened. In the fourth a rank is killed, and ``collsafe run --respawn`` replaces it.
 
-The ``_train`` functions run in the ranks. Only they import torch.
+The ``_train`` functions run in other processes. Only they import torch.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from collsafe import agreed, attempts
-from collsafe.testing import _specs
+from collsafe.cli import killed_rank
+from collsafe.testing import _specs, launch
 from collsafe.testing._launch import warm_server
 from collsafe.testing._run import Run
 
@@ -24,7 +26,7 @@ __plays_user__ = True
 
 SUMMARY = (
     "Train a small model on two ranks, give one an OOM, and see what happens without collsafe "
-    "and with it."
+    "and with it. Then kill a rank, and see it replaced."
 )
 
 _RANKS = 2
@@ -62,7 +64,13 @@ def execute(arguments: argparse.Namespace) -> int:
     difference = max(_launch(_train_retrying, _PATIENCE_SECONDS).outcomes.values())
     _say(f"  The weights differ from those of a run with no OOM by at most {difference:.0e}.")
 
-    return 0 if group_works and difference < _MAX_ROUNDING_ERROR else 1
+    _say(
+        f"\nNow rank 1 is killed by SIGKILL in step {killed_rank.KILLED_IN_STEP}, "
+        "with collsafe.steps as the loop and under collsafe run --respawn 1"
+    )
+    has_survived = _show_killed_rank()
+
+    return 0 if group_works and difference < _MAX_ROUNDING_ERROR and has_survived else 1
 
 
 def _say(text: str) -> None:
@@ -104,6 +112,19 @@ def _show_catches(catches: list[_Catch], fault_at: float) -> bool:
     _say(f"  The group {state}: an all_reduce of 1 and 2 gave {totals}.")
     _say(f"\nThe error, as rank 0 has it\n{textwrap.indent(catches[0].message, '  ')}")
     return group_works
+
+
+def _show_killed_rank() -> bool:
+    """Returns False if the run was tried, and has not ended on the undisturbed bits."""
+    obstacle = killed_rank.obstacle()
+    if obstacle is not None:
+        _say(f"  That is left out, since {obstacle}.")
+        return True
+    # A launched process has torch imported already, and hosts the store of this job.
+    launched = launch(_train_with_kill, ranks=1, backend=None, timeout=3 * _PATIENCE_SECONDS)
+    ((text, has_survived),) = launched.values()
+    _say(textwrap.indent(text, "  "))
+    return bool(has_survived)
 
 
 class _Catch(NamedTuple):
@@ -156,6 +177,31 @@ def _train_retrying() -> float:
 
     pairs = zip(training.model.parameters(), undisturbed.model.parameters(), strict=True)
     return float(max((weight - expected).abs().max().item() for weight, expected in pairs))
+
+
+def _train_with_kill() -> tuple[str, bool]:
+    """Returns what to show, and whether all has gone well."""
+    import torch
+
+    from collsafe.cli.killed_rank import launching
+
+    store = launching.host_store(launching.LOOPBACK)
+    plan = launching.Plan(store.host, store.port, _RANKS, "gloo")
+    devices = dict.fromkeys(range(_RANKS), torch.device("cpu"))
+    ending = launching.run(plan, devices, 2 * _PATIENCE_SECONDS)
+    if ending.problem is not None:
+        return f"{''.join(ending.outputs.values())}That has failed: {ending.problem}.", False
+
+    # torch may have printed warnings too.
+    lines = ending.outputs[0].splitlines()
+    lines = [line for line in lines if line.startswith(("step ", "collsafe: "))]
+    survivor = ending.results[0]
+    lines += [
+        f"Rank 0 kept its process, and waited {survivor.longest_pause:.1f} s for a new rank 1.",
+        "On both ranks, the weights and the optimizer are bit-identical to those of a run with no "
+        f"kill: {survivor.digest} and {survivor.undisturbed_digest}.",
+    ]
+    return "\n".join(lines), True
 
 
 def _in_one_piece(batch: Any) -> list[tuple[Any, float]]:

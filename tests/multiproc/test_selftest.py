@@ -30,7 +30,7 @@ ON_THE_CPU = {
         ["start", "healthy", "error_in_collective", "ddp_skip", "divergence", "teardown"], "passed"
     ),
     **dict.fromkeys(["fsdp2_skip", "fsdp1_skip"], "passed"),
-    **dict.fromkeys(["deepspeed_skip", "real_oom"], "not applicable"),
+    **dict.fromkeys(["deepspeed_skip", "real_oom", "killed_rank"], "not applicable"),
     **dict.fromkeys(["stall", "lost_rank"], "not run"),
 }
 ON_MPI4PY = ON_THE_CPU | dict.fromkeys(
@@ -40,10 +40,13 @@ ON_MPI4PY = ON_THE_CPU | dict.fromkeys(
 
 @pytest.fixture(autouse=True)
 def without_deepspeed(tmp_path_factory, monkeypatch):
-    """Its check takes a quarter of a minute, so only one test has it."""
+    """Its check takes a quarter of a minute, so only one test has it.
+
+    ``wrapped`` leaves out ``killed_rank`` too, which has tests of its own.
+    """
     directory = tmp_path_factory.mktemp("site")
     (directory / "sitecustomize.py").write_text("import sys\nsys.modules['deepspeed'] = None")
-    monkeypatch.setenv("PYTHONPATH", str(directory))
+    monkeypatch.setenv("PYTHONPATH", str(directory), prepend=os.pathsep)
     monkeypatch.setattr(training, "deepspeed_obstacle", lambda _: "it is left out")
 
 
@@ -70,7 +73,8 @@ def detail(report, name):
 def wrapped(directory, preamble):
     """A script that runs ``preamble`` and then the command."""
     ending = (
-        "from collsafe.cli import main\n"
+        "from collsafe.cli import killed_rank, main\n"
+        "killed_rank.obstacle = lambda: 'it is left out'\n"
         "raise SystemExit(main(['selftest', *__import__('sys').argv[1:]]))"
     )
     return write_script(directory, f"{preamble}\n{ending}")
@@ -87,7 +91,7 @@ def test_under_torchrun_with_a_lost_rank():
     result = torchrun(*SELFTEST, "--device=cpu", "--json", "--lost-rank")
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads(result.stdout)
-    assert statuses(report) == ON_THE_CPU | {"lost_rank": "passed"}
+    assert statuses(report) == ON_THE_CPU | {"killed_rank": "passed", "lost_rank": "passed"}
     assert detail(report, "lost_rank") == "the others raised RankLostError and named rank 1"
     facts = {
         "ok": True,
@@ -112,11 +116,11 @@ def test_under_mpiexec_with_a_stall_and_no_address():
         "backend gloo as built into torch",
     } <= set(lines)
     shown = {"passed": "pass", "not applicable": "n/a", "not run": "not run"}
-    for name, status in (ON_THE_CPU | {"stall": "passed"}).items():
+    for name, status in (ON_THE_CPU | {"killed_rank": "passed", "stall": "passed"}).items():
         assert sum(line.startswith(f"{name} {shown[status]} ") for line in lines) == 1, (
             result.stdout
         )
-    assert re.fullmatch(r"OK: \d passed, \d not applicable, 1 not run", lines[-1])
+    assert re.fullmatch(r"OK: \d+ passed, \d not applicable, 1 not run", lines[-1])
 
 
 def test_under_srun_with_a_noisy_torch(tmp_path):
@@ -393,7 +397,8 @@ def test_on_two_ranks_that_share_a_device(simulated_device):
         assert os.environ["NCCL_HOSTID"] == f"collsafe-{job.rank}"
         assert_a_skip_can_fail(checks.real_oom, job)
         for check in (*checks.USUAL, checks.teardown):
-            if check is not checks.deepspeed_skip:  # It knows only the devices that it lists.
+            # DeepSpeed knows only the devices that it lists, and a new process only real ones.
+            if check not in (checks.deepspeed_skip, checks.killed_rank):
                 check(job)
 
     launch(body, backend=None).values()

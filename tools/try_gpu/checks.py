@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch import nn
 
 import collsafe
 from collsafe import cli
+from collsafe.cli import killed_rank
 from tests import simdevice
 from tests.contract import wires
 from tests.multiproc.support import fsdp
@@ -32,9 +34,11 @@ _WIDTH_AND_ROWS = {"cuda": (1024, 8192), "sim": (32, 8)}
 @on_device
 def test_selftest(backend: str, record_property: Record) -> None:
     def run_command() -> int:
-        if backend == "sim":
-            simdevice.install()
-        return cli.main(["selftest", "--device", "sim" if backend == "sim" else "cuda"])
+        if backend != "sim":
+            return cli.main(["selftest", "--device", "cuda"])
+        simdevice.install()
+        with mock.patch.object(killed_rank, "obstacle", lambda: "a new process lacks the device"):
+            return cli.main(["selftest", "--device", "sim"])
 
     # With no backend, the command makes its own group, as it does under a user's launcher.
     outcomes = wires.launch(run_command, 2, backend=None)

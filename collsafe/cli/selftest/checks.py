@@ -15,9 +15,13 @@ import time
 from unittest import mock
 
 from collsafe import DivergenceError, RankError, RankLostError, StallError, agree_raise
+from collsafe._protocol.text import printable
 from collsafe._runtime import processes
+from collsafe._settings import log
+from collsafe.cli import killed_rank as killing
 from collsafe.cli.selftest.job import Job, Topic
 from collsafe.cli.selftest.verdicts import (
+    CheckFailed,
     NotApplicable,
     alike,
     blames_culprit,
@@ -36,6 +40,8 @@ _STALL = 3.0
 _MAX_SILENCE_SECONDS = 15.0
 """The longest timeout of the block in which a rank is lost, if only a timeout can show the loss."""
 _NAP_SECONDS = 0.05
+_SECOND_JOB_TIMEOUTS = 1.8
+"""How many of a block's timeouts a second job may take. At 2, the warden would end this rank."""
 
 
 @check
@@ -158,6 +164,32 @@ def divergence(job: Job) -> str:
 
 
 @check
+def killed_rank(job: Job) -> str:
+    """Under ``--respawn``, a rank that is killed in backward is replaced exactly.
+
+    Each rank starts its like in a second job, on the same device. This job only waits for that one.
+    """
+    if job.device is None:
+        raise NotApplicable(_NEEDS_TORCH)
+    require_applicable(job, killing.obstacle())
+    from collsafe.cli.killed_rank import launching
+
+    store = launching.host_store(os.environ["MASTER_ADDR"]) if job.rank == 0 else None
+    address = "" if store is None else f"{store.host} {store.port}"
+    host, port = max(job.gather(Topic.MEETING, address)).split()
+    plan = launching.Plan(host, int(port), job.size, job.backend)
+    ending = launching.run(plan, {job.rank: job.device}, _SECOND_JOB_TIMEOUTS * job.block_timeout)
+
+    require_applicable(job, ending.obstacle)  # It also keeps the store until all are done.
+    if ending.problem is not None:
+        output = printable(ending.outputs[job.rank])
+        log.error("collsafe selftest: rank %d of the second job wrote:\n%s", job.rank, output)
+        raise CheckFailed(ending.problem)
+    digest = ending.results[job.rank].digest
+    return f"rank {job.culprit} was replaced, and the weights equal an undisturbed run's ({digest})"
+
+
+@check
 def stall(job: Job) -> str:
     """A rank that is stuck is named, with its stack. The job cannot go on afterwards."""
     if job.device is None:
@@ -240,6 +272,7 @@ USUAL = (
     deepspeed_skip,
     real_oom,
     divergence,
+    killed_rank,
 )
 """The checks of every run, in order. ``teardown`` comes last of all."""
 ENDING = (stall, lost_rank)
