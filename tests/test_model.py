@@ -1,4 +1,4 @@
-"""The protocol's model has the transitions of the real table, and spin finds no fault in it."""
+"""The models have the transitions of the real tables, and spin finds no fault in them."""
 
 import re
 import shutil
@@ -8,10 +8,13 @@ from pathlib import Path
 import pytest
 
 from collsafe._protocol.machine import PHASES, Round, VoteRefused
+from collsafe._protocol.membership import PRESENCES
 
 DOCS = Path(__file__).parents[1] / "docs"
 MODEL = DOCS / "protocol.pml"
+MEMBERSHIP = DOCS / "membership.pml"
 MOVE = re.compile(r"move\(([A-Z]+), (\w+), ([A-Z]+)\)")
+ARROW = re.compile(r"(\w+) --> (\w+): (\w+)")
 
 
 def rows(leaving_out=None):
@@ -31,28 +34,57 @@ def test_the_model_has_the_rows_of_the_table():
     assert set(MOVE.findall(MODEL.read_text())) == rows(leaving_out=VoteRefused)
 
 
-def test_the_diagram_has_the_rows_of_the_table():
-    arrows = re.findall(r"(\w+) --> (\w+): (\w+)", (DOCS / "architecture.md").read_text())
-    assert {(before, event, after) for before, after, event in arrows} == rows()
+def diagrams():
+    """The arrows of each state diagram on the page, in the form of ``rows``."""
+    page = (DOCS / "architecture.md").read_text()
+    return [
+        {(before, event, after) for before, after, event in ARROW.findall(diagram)}
+        for diagram in re.findall(r"stateDiagram-v2(.*?)```", page, re.DOTALL)
+    ]
+
+
+def presence_rows():
+    return {
+        (before.name, change.name, after.name)
+        for before, moves in PRESENCES.items()
+        for change, after in moves.items()
+    }
+
+
+def test_the_model_of_the_membership_has_the_rows_of_its_table():
+    assert set(MOVE.findall(MEMBERSHIP.read_text())) == presence_rows()
+
+
+def test_the_diagrams_have_the_rows_of_the_tables():
+    assert diagrams() == [rows(), presence_rows()]
+
+
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
 
 
 @pytest.mark.skipif(
     not (shutil.which("spin") and shutil.which("gcc")), reason="it needs spin and gcc"
 )
 @pytest.mark.parametrize(
-    ("flags", "told"),
+    ("model", "flags", "told"),
     [
-        pytest.param([], "errors: 0", marks=pytest.mark.slow),
-        pytest.param(["-DIN_BOX"], "errors: 0", marks=pytest.mark.slow),
-        (["-DWITHOUT_OBJECTION"], "errors: 1"),
-        pytest.param(["-DIN_BOX", "-DWITHOUT_OBJECTION"], "errors: 1", marks=pytest.mark.slow),
-        (["-DWITHOUT_READY"], "violated  !(filler"),
+        slow(MODEL, [], "errors: 0"),
+        slow(MODEL, ["-DIN_BOX"], "errors: 0"),
+        (MODEL, ["-DWITHOUT_OBJECTION"], "errors: 1"),
+        slow(MODEL, ["-DIN_BOX", "-DWITHOUT_OBJECTION"], "errors: 1"),
+        (MODEL, ["-DWITHOUT_READY"], "violated  !(filler"),
+        slow(MEMBERSHIP, [], "errors: 0"),
+        slow(MEMBERSHIP, ["-DBUDGET=1"], "errors: 0"),
+        slow(MEMBERSHIP, ["-DWITHOUT_OUTCOME"], "assertion violated"),
+        slow(MEMBERSHIP, ["-DWITHOUT_SUPERVISORS_REFUSAL"], "invalid end state (at depth"),
     ],
+    ids=lambda value: value.stem if isinstance(value, Path) else "".join(value),
 )
-def test_the_model(flags, told, tmp_path):
-    shutil.copy(MODEL, tmp_path)
+def test_the_model(model, flags, told, tmp_path):
+    shutil.copy(model, tmp_path)
     for command in (
-        ["spin", *flags, "-a", MODEL.name],
+        ["spin", *flags, "-a", model.name],
         ["gcc", "-O1", "-w", "-DSAFETY", "pan.c"],
         ["./a.out", "-w24"],
     ):
@@ -63,4 +95,5 @@ def test_the_model(flags, told, tmp_path):
     if told == "errors: 0":  # With a planted fault, the search ends where it finds that.
         assert "Search not completed" not in output
         assert "depth too small" not in output
-        assert not re.search(r'state \d+, "phase\[me\] = ', output), "a transition is never taken"
+        never_taken = re.search(r'state \d+, "(phase\[me\]|presence) = ', output)
+        assert not never_taken, "a transition is never taken"
