@@ -200,13 +200,13 @@ class Reader:
     def follow(self, trail: Trail) -> tuple[dict[tuple[int, int], tuple[Turns, Any]], bool]:
         """Returns each batch of the trail by epoch and number, and whether all are as they were."""
         self.trail = trail
+        self._feed.epochs = trail.epochs
         self._epoch_began_at = time.monotonic() - trail.seconds
         found, are_same = self._read(reads_earlier_epochs=False)
         if self._has_lasting_workers and not are_same and 0 < trail.epoch <= _MAX_EPOCHS_KEPT:
             found, are_same = self._read(reads_earlier_epochs=True)
         feed = self._feed
         feed.epoch, feed.number, feed.index = trail.epoch, trail.number, trail.index
-        feed.epochs = trail.epochs
         return found, are_same
 
     def _read(

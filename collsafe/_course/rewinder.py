@@ -162,6 +162,8 @@ class Rewinder(Course, LoopObserver):
         """The start of a new window, if one begins here."""
         if not self.stepped and self.window.current is not None:
             return None
+        if self.belongings.limit:
+            return Start(None, self.belongings.limit)
         is_pending = bool(self._passes) and any(
             gradient is not None for gradient in self.belongings.gradients()
         )
@@ -170,8 +172,8 @@ class Rewinder(Course, LoopObserver):
             return None
         if is_pending:
             return Start(None, _PENDING)
-        if self.belongings.limit or not self._needs_snapshot():
-            return Start(None, self.belongings.limit or _NOT_ACCUMULATED)
+        if not self._needs_snapshot():
+            return Start(None, _NOT_ACCUMULATED)
         try:
             return Start(self.snapshots.take(), "", self._has_idle_gradients())
         except Exception as error:

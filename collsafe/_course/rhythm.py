@@ -13,6 +13,8 @@ from collsafe._recovery.retrying.runs import RetryLoopError
 
 __protected__ = True
 
+_MIN_WINDOWS = 2
+"""The first seems longer than it is if a scaler has left out updates."""
 _OWN_COUNT = (
     "After a retry, the loop is about to update after batch {}, where it would not have otherwise. "
     "It seems to count the batches by itself, as by enumerate, and a retry does not put that count "
@@ -26,6 +28,7 @@ class Rhythm:
     def __init__(self) -> None:
         self._period = 0
         """The greatest number that divides the lengths of all regular windows. 0 before any."""
+        self._regular_count = 0
         self._was_cut_short = False
         self._begin_window()
 
@@ -44,7 +47,7 @@ class Rhythm:
         index = entry.record.index
         is_moved = index in self._passed_indices
         period = self._period
-        is_off_beat = period and self._length_at(index) % period
+        is_off_beat = self._regular_count >= _MIN_WINDOWS and self._length_at(index) % period
         if is_off_beat and self._is_regular and not may_end_epoch(entry):
             # The loop may count each turn, or only those that have passed. This turn is one more.
             counts = (self._given_count + 1, self._passed_count + 1)
@@ -71,6 +74,7 @@ class Rhythm:
         """For a step with an update. Many loops end a window early at the end of an epoch."""
         if self._is_regular and not may_end_epoch:
             self._period = math.gcd(self._period, self._length_at(entry.record.index))
+            self._regular_count += 1
         self._was_cut_short = may_end_epoch
         self._begin_window()
 

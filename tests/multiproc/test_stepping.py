@@ -422,7 +422,7 @@ def train_untidily(faults, habit):
     ("habit", "fault", "words"),
     [
         ("enumerates", "1:backward", "Count with step.index"),
-        ("enumerates", "4:forward", "Count with step.index"),
+        ("enumerates", "7:forward", "Count with step.index"),
         ("moves its start", "4:backward", "passed over batch 3"),
         ("has gradients", "1:backward", "gradients that were there already"),
         ("decays", "4:backward", "changed weights"),
