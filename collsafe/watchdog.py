@@ -26,6 +26,7 @@ from collsafe._protocol.diagnosis import stalls
 from collsafe._protocol.diagnosis.roll import Roll
 from collsafe._protocol.messages import Answer, State, Verdict
 from collsafe._protocol.text import duration
+from collsafe._respawn import lull
 from collsafe._runtime import contacts, ending, journal
 from collsafe._runtime.backstop import Backstop
 from collsafe._runtime.cpython import frames
@@ -218,8 +219,10 @@ class _Watch:
                 self._act_on_stall(beats)
 
     def _is_excused(self) -> bool:
-        """Whether no beat is expected, since a rescue is saving or a debugger has the thread."""
-        return ending.is_saving or frames.in_debugger(frames.of_thread(self._watched_thread))
+        """Whether no beat is expected, as while a rescue saves or a lost rank is being replaced."""
+        if ending.is_saving or lull.is_on():
+            return True
+        return frames.in_debugger(frames.of_thread(self._watched_thread))
 
     def _forget_stall_if_caught(self) -> bool:
         """Get ready for another stall, and return True, if the program has caught the last one."""

@@ -118,6 +118,8 @@ class Cover(Rewinder):
         super()._begin()
         member = self._member
         limit = self.belongings.limit or self._why_no_holders
+        if member.life.is_newcomer:
+            self.feed.hold_signals()  # As it joins, it gets those that have come for its rank.
         is_covered = joining.begin(
             member, self.team, limit, lambda: meeting.take_part(member, self)
         )

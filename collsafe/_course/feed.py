@@ -30,6 +30,7 @@ class Feed:
         self.epochs = epochs
         self._held = signals.HeldSignals()
         """One for all epochs, or a signal between two of them would end the process."""
+        self._stop_on = stop_on
         self._make_turns = functools.partial(Turns, data, target, stop_on, pad, self._held)
         self.turns: Turns | None = None
         """The loop of the present epoch. None until that has begun."""
@@ -43,6 +44,10 @@ class Feed:
     @property
     def is_over(self) -> bool:
         return self.epoch >= self.epochs or self.signal is not None
+
+    def hold_signals(self) -> None:
+        """Begin to note the signals of ``stop_on`` now, and not only at the first batch."""
+        self._held.hold(self._stop_on)
 
     def begin_epoch(self, epoch: int) -> Turns:
         # A program with a loop over epochs of its own has set the epoch, and that must stay.

@@ -34,6 +34,8 @@ _FRAMEWORKS = (
 _TAKEN_RANK = "_COLLSAFE_TAKEN_RANK"
 """A rank sets this to its ``RANK``, since its own children inherit that and are no ranks."""
 
+_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+
 _has_started = False
 _endings: Endings | None = None
 """None while the process is dormant."""
@@ -54,10 +56,11 @@ def start() -> None:
     unwatched.warn_at_exit_of_first_process()
 
 
-def wake(may_fork: bool = False) -> Endings:
+def wake(may_fork: bool = False, is_spawned: bool = False) -> Endings:
     """Watch this process's program from now on, and return what is to be told of its end.
 
     ``may_fork`` says that the program has not used torch yet, even if that is imported.
+    ``is_spawned`` says that ``torch.multiprocessing.spawn`` is about to run a rank's function.
     """
     global _endings
     if _endings is not None:
@@ -73,8 +76,8 @@ def wake(may_fork: bool = False) -> Endings:
         _tripwires.pop().remove()
     if not settings.disable:
         _endings.hook_interpreter()
-        if may_fork or "torch" not in sys.modules:
-            after_import("torch", watch.supervise)
+        may_fork = may_fork or "torch" not in sys.modules
+        after_import("torch", lambda: watch.supervise(may_fork, is_spawned))
         after_import("torch", watch.start_on_torch)
         after_import("mpi4py.MPI", watch.start_on_mpi)
     return _endings
@@ -82,14 +85,34 @@ def wake(may_fork: bool = False) -> Endings:
 
 def _on_torch() -> None:
     if _is_asked_to_guard():
-        _hook_first_update()
+        _hook_first_update(_warn_of_own_loop)
+    if _run_options.RESPAWN.text():
+        _hook_first_update(_warn_of_lone_process)
     rank = os.environ.get("RANK")
-    if rank and rank != os.environ.get(_TAKEN_RANK):
+    is_new_rank = rank and rank != os.environ.get(_TAKEN_RANK)
+    if rank:
         os.environ[_TAKEN_RANK] = rank
+    # The child of a spawn imports the program's modules first. It wakes at its function.
+    is_early = _run_options.RESPAWN.text() and _is_child_of_multiprocessing()
+    if (is_new_rank or _may_need_supervisor()) and not is_early:
         wake(may_fork=True)
     elif _endings is None and sys.modules["torch"].distributed.is_available():
         _tripwires.append(_Tripwire("init_process_group", wakes=True))
         _tripwires.append(_Tripwire("destroy_process_group", wakes=False))
+
+
+def _may_need_supervisor() -> bool:
+    """A launcher or a wrapper may have had the same variables, and have imported torch too.
+
+    So any process counts until one has joined a job. A needless supervisor does no harm.
+    """
+    has_rank = any(os.environ.get(name) for name in _RANK_VARIABLES)
+    return bool(_run_options.RESPAWN.text()) and has_rank and not unwatched.is_below_rank()
+
+
+def _is_child_of_multiprocessing() -> bool:
+    """It reads its work from a pipe, which a second fork would find empty."""
+    return any(word.startswith("from multiprocessing.") for word in sys.orig_argv)
 
 
 class _Tripwire:
@@ -134,10 +157,26 @@ def _follow_children() -> None:
     bootstrap = process_class._bootstrap
 
     def _bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
+        if _run_options.RESPAWN.text():
+            _supervise_if_spawned(process)
         vars(process)["run"] = _telling_of_its_end(process.run)
         return bootstrap(process, *args, **kwargs)
 
     process_class._bootstrap = _bootstrap
+
+
+def _supervise_if_spawned(process: Any) -> None:
+    """Have a child of ``torch.multiprocessing.spawn`` wake just before the program's function."""
+    target = getattr(process, "_target", None)
+    if getattr(target, "__module__", None) != "torch.multiprocessing.spawn":
+        return
+    function, *other_arguments = process._args
+
+    def wake_and_call(*args: Any) -> Any:
+        wake(may_fork=True, is_spawned=True)
+        return function(*args)
+
+    process._args = (wake_and_call, *other_arguments)
 
 
 def _telling_of_its_end(plain_run: Callable[[], object]) -> Callable[[], None]:
@@ -168,7 +207,23 @@ def _on_framework() -> None:
         guards.install()
 
 
-def _hook_first_update() -> None:
+def _warn_of_own_loop() -> bool:
+    from collsafe._program import guards
+
+    return guards.warn_of_own_loop()
+
+
+def _warn_of_lone_process() -> bool:
+    """A process that has woken says by itself why ``--respawn`` cannot help."""
+    if _endings is None and not unwatched.is_below_rank():
+        from collsafe._program import watch
+
+        watch.warn_of_lone_process()
+    return True
+
+
+def _hook_first_update(warn: Callable[[], bool]) -> None:
+    """Call ``warn`` after each update, until it returns True."""
     torch = sys.modules["torch"]
     is_awaited = [True]
 
@@ -176,8 +231,6 @@ def _hook_first_update() -> None:
         # The hook stays, since torch is in the midst of its table of hooks.
         if torch.compiler.is_compiling() or not is_awaited[0]:
             return
-        from collsafe._program import guards
-
-        is_awaited[0] = not guards.warn_of_own_loop()
+        is_awaited[0] = not warn()
 
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(after_update)

@@ -18,6 +18,8 @@ import sys
 
 _VARIABLE = "_COLLSAFE_DOUBT"
 """Holds the id of the command's first process and the socket's name, with a colon between."""
+_JOINED = "_COLLSAFE_JOINED"
+"""With ``--respawn``, a rank sets this as it joins its job, and so its later children have it."""
 _STDERR = 2
 _WARNING = (
     "collsafe: no rank was watched, since no process on this host joined a process group under "
@@ -67,6 +69,15 @@ def drop_doubt() -> bool:
     except OSError:
         return False
     return True
+
+
+def note_rank() -> None:
+    os.environ[_JOINED] = str(os.getpid())
+
+
+def is_below_rank() -> bool:
+    """Whether a rank has started this process. It is known only with ``--respawn``."""
+    return os.environ.get(_JOINED, str(os.getpid())) != str(os.getpid())
 
 
 def warn_if_in_doubt() -> None:

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-import importlib
 import os
-import threading
+import sys
 from collections.abc import Callable
 
-from collsafe import _checks, _run_options, _trace
+from collsafe import _checks, _run_options, _settings, _trace
+from collsafe._backends import choice
 from collsafe._program import options, unwatched
 from collsafe._runtime import launchers, status
+from collsafe.testing import _injector
+
+
+def warn_of_lone_process() -> None:
+    """After an update in a process that is in no job."""
+    if options.value_of(_run_options.RESPAWN) and not _settings.read().disable:
+        from collsafe._respawn import forking, notices
+
+        notices.cannot_help(forking.ONE_RANK)
 
 
 class Watch:
@@ -27,6 +36,8 @@ class Watch:
         self._joined_pid: int | None = None
         self._is_alone: Callable[[], bool] = lambda: False
         """Whether this process is a newcomer that has yet to meet its peers."""
+        self._before_job: Callable[[], None] = lambda: None
+        self._give_up_respawn: Callable[[], object] = lambda: None
         self.on_becoming_worker: Callable[[], None] = lambda: None
 
     @property
@@ -37,35 +48,47 @@ class Watch:
     def _note_joining(self) -> None:
         self._joined_pid = os.getpid()
         unwatched.drop_doubt()
+        if _run_options.RESPAWN.text():
+            unwatched.note_rank()
         if not self._is_alone():
             status.join_alone()  # A group of one rank has no job that would answer for it.
         _trace.first_use()
         _checks.start()
 
-    def supervise(self) -> None:
-        """With ``--respawn``, become a rank's supervisor. The program goes on in its workers."""
+    def supervise(self, may_fork: bool, is_spawned: bool) -> None:
+        """With ``--respawn``, become a rank's supervisor. The program goes on in its workers.
+
+        The arguments are those of ``startup.wake``.
+        """
         budget = options.value_of(_run_options.RESPAWN)
-        place = launchers.launched_as()
-        is_main_thread = threading.current_thread() is threading.main_thread()
-        if not budget or place is None or place.size == 1 or not is_main_thread:
+        if not budget or choice.mpi_world() is not None:
             return
-        from collsafe._respawn import supervisor
+        if not sys.modules["torch"].distributed.is_available():
+            return
+        from collsafe._respawn import forking, supervisor
 
-        # Its first optimizer imports this, which would take each newcomer a second or more.
-        importlib.import_module("torch._dynamo")
-        life = supervisor.take_over(place.rank, budget, bool(options.value_of(_run_options.SPARE)))
-        self.on_becoming_worker()
+        if may_fork and (is_spawned or launchers.presumed_place().size > 1):
+            life = supervisor.take_over(budget, bool(options.value_of(_run_options.SPARE)))
+            self.on_becoming_worker()
+        else:
+            life = supervisor.without_supervisor(budget, forking.NOT_KNOWN_IN_TIME)
 
-        from collsafe._respawn import installing
+        from collsafe._respawn import hosting, installing
 
-        member = installing.install(life, self._timeout, self._is_strict)
+        member = installing.install(life, self._timeout, self._is_strict, unwatched.is_below_rank())
         self._is_alone = lambda: member.is_alone
+        self._give_up_respawn = lambda: member.close("")
+        if life.aide is not None:
+            host = hosting.Host(member, life.aide)
+            host.install()
+            self._before_job = host.bind_to_world
+            _injector.move_to_worker(life.locker.faults, self._is_alone)
 
     def start_on_torch(self) -> None:
         from collsafe._backends import c10d
 
         self._is_on_torch = True
-        c10d.watch(self._timeout, self._is_strict, self._is_alone)
+        c10d.watch(self._timeout, self._is_strict, self._is_alone, self._before_job)
 
         from collsafe._step.inventory import purposes
         from collsafe._torch import internals
@@ -76,14 +99,21 @@ class Watch:
             _checks.start()  # The process has joined on MPI, before it imported torch.
 
     def start_on_mpi(self) -> None:
-        from collsafe._backends import choice
         from collsafe._backends.mpi import team
+
+        world = choice.mpi_world()
+        if world is not None and options.value_of(_run_options.RESPAWN):
+            from collsafe._respawn import forking, notices
+
+            self._give_up_respawn()
+            if world.rank == 0:
+                notices.cannot_help(forking.USES_MPI)
 
         is_watched = team.watch(self._timeout)
         if is_watched:
             self._is_on_mpi = True
             self._note_joining()
-        elif choice.mpi_world() is not None:
+        elif world is not None:
             unwatched.drop_doubt()  # The back end has logged the real reason.
 
     def finish(self) -> None:

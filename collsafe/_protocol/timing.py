@@ -126,6 +126,10 @@ RENEW_LEASE = 5.0
 """How often the ranks that still use the store give its host a sign of life."""
 
 # Replacing a rank
+THREAD_END_WAIT = 0.5
+"""How long a thread that has been joined may still be listed, and so seem to prevent a fork."""
+BROADCAST_WAIT = 0.05
+"""How long a signal for all processes of a job may take from a supervisor to its aide."""
 EVICTION_POLL = 0.5
 """How often a supervisor asks whether its peers have found its worker stuck."""
 WORD_WAIT = 20.0

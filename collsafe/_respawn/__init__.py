@@ -25,12 +25,13 @@ A loss finds a survivor in one of two kinds of place:
 
 The files, from the bottom up:
 
-- Without torch: ``locker``, and ``supervisor``.
+- Without torch: ``supervisor``, with its ``locker``, its ``workers``, its ``aide`` and its
+  ``reporter``. ``forking`` says whether there can be one, and ``preload`` what it imports.
 - ``calls`` copies and answers operations. ``tape`` and ``stretch`` hold such copies.
 - ``member`` has this process's state, and ``meeting`` takes it into the next generation. ``link``
   carries tensors from a survivor to a newcomer.
 - ``detour`` lies ahead of every operation, and ``team`` ahead of every block. ``installing`` puts
-  them there.
+  them there, and ``hosting`` takes the store out of rank 0's worker.
 
 The loop's own part is in ``_course``, and the agreement on who is there in
 ``_protocol/membership.py``.

@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from collsafe._backends import choice
 from collsafe._protocol.sums import Key
 from collsafe._recovery.exchange import add_up
-from collsafe._respawn import notices
+from collsafe._respawn import forking, hosting, notices
 from collsafe._respawn.member import Member, Mode
 from collsafe._respawn.stretch import Stretch
 from collsafe._respawn.tape import OffTape
-from collsafe._runtime import launchers
 from collsafe._runtime.team import Team
 from collsafe._store.departures import Contact
 from collsafe._torch import internals, successors
@@ -23,6 +23,10 @@ __protected__ = True
 _PREFIX = "prefix "
 _LIMIT = "limit "
 _MAX_LIMIT_LENGTH = 500
+_OWN_STORE = (
+    "the program has a store of its own, or one in a file. Have init_process_group make the store, "
+    "with env:// or tcp://"
+)
 
 
 def begin(member: Member, team: Team, limit: str, replace: Callable[[], bool]) -> bool:
@@ -31,8 +35,7 @@ def begin(member: Member, team: Team, limit: str, replace: Callable[[], bool]) -
     ``limit`` is why this rank could not be. ``replace`` takes it through a meeting. A newcomer
     returns only when it has been summoned, and has met the others.
     """
-    store = _underlying_store()
-    limit = limit or member.set_up_obstacle or _limit_of_job(team, store)
+    limit = member.life.obstacle or _limit_of_job(team) or limit or member.set_up_obstacle
 
     def propose() -> dict[Key, float]:
         if limit:
@@ -46,7 +49,9 @@ def begin(member: Member, team: Team, limit: str, replace: Callable[[], bool]) -
         member.close("")
         return False
 
+    store = _underlying_store()
     assert isinstance(store, dist.TCPStore)
+    member.life.locker.rank.put(dist.get_rank())
     member.contact = Contact(
         store.host, store.port, f"collsafe/{proposals[0].removeprefix(_PREFIX)}"
     )
@@ -74,11 +79,14 @@ def _underlying_store() -> dist.Store:
     return store
 
 
-def _limit_of_job(team: Team, store: dist.Store) -> str:
+def _limit_of_job(team: Team) -> str:
+    if choice.mpi_world() is not None:
+        return forking.USES_MPI
     if len(team.ranks) < dist.get_world_size():
         return "the loop's target does not span all ranks"
-    if not (isinstance(store, dist.TCPStore) and launchers.is_store_in_torchrun_agent()):
-        return "the job's store would die with rank 0. Start the job with torchrun"
+    store = _underlying_store()
+    if not (isinstance(store, dist.TCPStore) and hosting.outlives_workers(store)):
+        return _OWN_STORE
     return ""
 
 
@@ -94,3 +102,4 @@ def _join(member: Member) -> None:
     if not member.replace():
         last = members.membership.last
         member.give_up_as_newcomer("the job has ended" if last is None else last.refusal)
+    member.life.become_rank()

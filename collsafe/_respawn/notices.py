@@ -45,8 +45,15 @@ def replicas_compared() -> None:
     succession.end_replacement()
 
 
+_has_said_cannot_help = False
+
+
 def cannot_help(reason: str) -> None:
-    """Call it on one rank."""
+    """Call it on one rank. Only the first reason is told, since later ones follow from that."""
+    global _has_said_cannot_help
+    if _has_said_cannot_help:
+        return
+    _has_said_cannot_help = True
     log.warning(
         "collsafe: --respawn cannot help: a rank that dies will end the job, since %s.",
         printable(reason),

@@ -7,35 +7,26 @@ up a device or started a pool of threads, neither of which survives a fork.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import random
 import signal
-import socket
 import sys
 import time
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from collsafe._protocol import timing, wire
-from collsafe._protocol.membership import Departure
-from collsafe._respawn.locker import Locker
-from collsafe._runtime import orphans, succession
+from collsafe._protocol import timing
+from collsafe._protocol.diagnosis.lost_ranks import describe_status
+from collsafe._respawn import forking, preload, workers
+from collsafe._respawn.aide import Aide
+from collsafe._respawn.locker import Locker, Stage
+from collsafe._respawn.reporter import Reporter
+from collsafe._respawn.workers import Input, Pipes, Summons, Worker
+from collsafe._runtime import ending, orphans, succession
 from collsafe._runtime.signals import relay
-from collsafe._store.client import StoreLost, patient_for
-from collsafe._store.departures import Contact, DepartureLog
-from collsafe._store.sockets import SocketWaker
+from collsafe._settings import log
 
+__all__ = ["Life", "Summons", "take_over", "without_supervisor"]
 __protected__ = True
-
-
-class Summons(NamedTuple):
-    """What a newcomer is told when it is needed."""
-
-    generation: int
-    """The number of its predecessor's departure."""
-    died_at: float
-    """When that was noticed, by ``time.monotonic``."""
 
 
 @dataclass
@@ -44,37 +35,32 @@ class Life:
 
     locker: Locker
     budget: int
-    summons_descriptor: int | None
-    """The pipe through which a newcomer is summoned. None for the first worker."""
+    aide: Aide | None = None
+    """None if there is no supervisor."""
+    obstacle: str = ""
+    """A clause that says why there is none."""
+    _pipes: Pipes | None = None
+    _input: Input | None = None
 
     @property
     def is_newcomer(self) -> bool:
-        return self.summons_descriptor is not None
+        return self._pipes is not None
 
     def await_summons(self) -> Summons:
         """A spare waits here for as long as the job is sound. It dies with its supervisor."""
-        assert self.summons_descriptor is not None
-        with open(self.summons_descriptor, "rb") as pipe:
-            return Summons(*json.loads(pipe.readline()))
+        assert self._pipes is not None
+        # Slurm signals every process of a job, and the program's handler might save this one's
+        # untrained model.
+        with relay.deaf():
+            self.locker.stage.put(Stage.READY)
+            return self._pipes.await_summons()
 
-
-class _Child(NamedTuple):
-    pid: int
-    summons_descriptor: int | None
-
-    def status(self) -> int | None:
-        """The exit code or negated signal if it has ended. It stays a zombie, and keeps its id."""
-        ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        if ended is None:
-            return None
-        return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
-
-    def remove(self, with_its_children: bool = True) -> None:
-        if with_its_children:
-            relay.send_to_session(self.pid, signal.SIGKILL)
-        os.waitpid(self.pid, 0)
-        if self.summons_descriptor is not None:
-            os.close(self.summons_descriptor)
+    def become_rank(self) -> None:
+        """The newcomer has the model. The rank's input and signals are its own from now on."""
+        assert self._input is not None
+        self._input.take_back()
+        self.locker.stage.put(Stage.JOINED)
+        os.kill(os.getppid(), signal.SIGCHLD)  # This has the supervisor look around.
 
 
 class _IsWorker(BaseException):
@@ -84,150 +70,275 @@ class _IsWorker(BaseException):
         self.life = life
 
 
-def take_over(rank: int, budget: int, keeps_spare: bool) -> Life:
-    """Make this process the supervisor. The call returns only in workers, once in each."""
+def without_supervisor(budget: int, obstacle: str) -> Life:
+    """For a rank that cannot be replaced. It must still meet its peers, to tell them so."""
+    return Life(Locker(), budget, obstacle=obstacle)
+
+
+def take_over(budget: int, keeps_spare: bool) -> Life:
+    """Make this process the supervisor. The call returns only in workers, once in each.
+
+    If a fork would harm the program, it returns in this process, and says why.
+    """
+    earlier_children = workers.own_children()
+    obstacle = forking.obstacle_in_python(earlier_children)
+    if obstacle:
+        return without_supervisor(budget, obstacle)
+
     orphans.launcher()  # The result is kept. A worker could not tell it, with this process between.
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()  # Each worker would write the buffer again.
-    succession.begin()
-    supervisor = _Supervisor(rank, budget, keeps_spare)
     try:
-        relay.end_as(supervisor.run())
+        with contextlib.ExitStack() as undo:
+            locker = Locker()
+            signals = relay.Relay()
+            undo.callback(signals.remove)
+            aide = Aide(signals, locker, budget)
+            undo.callback(aide.dismiss)
+            obstacle = forking.obstacle_in_native_threads()
+            if obstacle:
+                return without_supervisor(budget, obstacle)
+            undo.pop_all()
+    except OSError as error:
+        return without_supervisor(budget, f"no process can be forked ({error})")
+
+    succession.begin()
+    supervisor = _Supervisor(locker, signals, aide, budget, keeps_spare, earlier_children)
+    try:
+        status = supervisor.run()
     except _IsWorker as worker:
         return worker.life
+    except Exception:
+        # The program must not go on here. The workers die with this process.
+        log.exception("collsafe: the supervisor of a rank has failed, and the rank ends.")
+        status = ending.EXIT_STATUS
+    relay.end_as(status)
 
 
 class _Supervisor:
-    def __init__(self, rank: int, budget: int, keeps_spare: bool) -> None:
-        self._rank = rank
+    """One turn of its loop follows each signal, each end of a child, and ``EVICTION_POLL``."""
+
+    def __init__(
+        self,
+        locker: Locker,
+        signals: relay.Relay,
+        aide: Aide,
+        budget: int,
+        keeps_spare: bool,
+        earlier_children: set[int],
+    ) -> None:
+        self._locker = locker
+        self._relay = signals
+        self._aide = aide
         self._budget = budget
         self._keeps_spare = keeps_spare
-        self._locker = Locker()
-        self._relay = relay.Relay()
+        self._earlier_children = earlier_children
+        self._reporter = Reporter(locker, budget)
+        self._input = Input()
         self._random_state = random.getstate()
-        self._spare: _Child | None = None
+
+        self._worker: Worker | None = None
         self._birth = 0
         """The generation with which the present worker came."""
+        self._is_worker_evicted = False
+        self._spare: Worker | None = None
         self._spare_made_for = -1
-        """The birth of the latest worker that has had a spare. One that fails gets no second."""
-        self._is_ending = False
-        """Whether a signal has asked the rank to end."""
-        self._has_killed_worker = False
-        self._connection = contextlib.ExitStack()
-        self._log: DepartureLog | None = None
-        self._patience = patient_for(0, time.monotonic)
+        """The birth of the latest worker that has had a spare."""
+        self._spares_lost = 0
+        self._owed_signals: list[int] = []
+        """Those that have come for the rank, and have not reached its worker."""
+        self._ending_signals: list[int] = []
+        """Those that have asked the rank to end."""
 
     def run(self) -> int:
         """Returns how the last worker has ended."""
-        worker = self._fork(is_newcomer=False)
+        relay.adopt_orphans()
+        worker = self._worker = self._fork(is_newcomer=False)
+        self._note_signals(worker, 0, has_missed_them=True)
+        status = 0
         while True:
-            status = self._attend(worker)
+            status = self._attend(worker, predecessors_status=status)
             died_at = time.monotonic()
             succession.note_death(died_at)
-            generation = self._report(status)
-            # What a program that has ended well has left running, it has meant to leave.
-            worker.remove(with_its_children=status != 0)
+            generation = self._report(worker, status)
+            self._remove_worker(worker, status)
             if generation is None:
                 break
             self._birth = generation
-            worker = self._summon(Summons(generation, died_at))
-        if self._spare is not None:
-            self._spare.remove()
+            worker = self._worker = self._summon(Summons(generation, died_at))
+        self._remove_spare()
+        self._aide.dismiss()
         return status
 
-    def _attend(self, worker: _Child) -> int:
+    def _attend(self, worker: Worker, predecessors_status: int) -> int:
         """Look after the worker until it ends, and return its status."""
-        self._has_killed_worker = False
+        self._is_worker_evicted = False
         while (status := worker.status()) is None:
-            for number in self._relay.wait(timing.EVICTION_POLL):
-                self._is_ending |= number in relay.ENDING
-                relay.send_to_session(worker.pid, number)
-            if worker.status() is None and self._is_evicted():
-                self._has_killed_worker = True
-                relay.send_to_session(worker.pid, signal.SIGKILL)
+            self._pass_on_signals(worker)
+            if self._reporter.is_evicted(self._birth):
+                self._is_worker_evicted = True
+                worker.send(signal.SIGKILL)
+            if self._spare is not None or worker.is_setting_up:
+                self._reporter.read_on()
+            if self._is_in_vain(worker):
+                worker.send(signal.SIGKILL)
+                return -self._ending_signals[0] if self._ending_signals else predecessors_status
+            preload.catch_up(self._locker)
             self._keep_spare()
+            workers.collect_orphans([child.pid for child in self._children()])
+            if worker.status() is None:
+                self._note_signals(worker, timing.EVICTION_POLL)
+        self._note_signals(worker, 0)  # One of them may be what has ended it.
         return status
+
+    def _is_in_vain(self, worker: Worker) -> bool:
+        """Whether it is a newcomer that nobody waits for. Its set-up may be long, or hang."""
+        if not worker.is_setting_up:
+            return False
+        launcher = orphans.launcher()
+        is_over = self._reporter.is_over or self._reporter.is_store_lost
+        is_orphaned = launcher is not None and launcher.is_gone
+        return is_over or is_orphaned or len(self._ending_signals) > 1
+
+    def _report(self, worker: Worker, status: int) -> int | None:
+        """Tell the peers of the worker's end. Returns the new generation, if it is replaced."""
+        refusal = worker.locker.farewell.get() or ""
+        if worker.was_spare and worker.is_setting_up:
+            refusal = ""  # It may have failed on what its predecessor held, such as memory.
+        if self._ending_signals:
+            refusal = "the job was told to end"
+        elif self._is_in_vain(worker):
+            refusal = "the job has ended"
+        elif status == 0:
+            refusal = f"the program has ended on rank {self._locker.rank.get()}"
+        # A worker that ends on purpose has told its peers why, and they need not hear it twice.
+        told_status = None if refusal else status
+        generation = self._reporter.report(told_status, self._is_worker_evicted, refusal)
+
+        is_news = told_status is not None and self._locker.contact.get() is not None
+        if generation is None and is_news and self._locker.hosts_store.get():
+            # The store goes with this process, and the peers have yet to read why.
+            deadline = time.monotonic() + timing.HOST_WAIT
+            while not self._ending_signals and time.monotonic() < deadline:
+                self._note_signals(worker, timing.TICK)
+        return generation
+
+    # Signals
+
+    def _note_signals(self, worker: Worker, seconds: float, has_missed_them: bool = False) -> None:
+        """``has_missed_them`` says that the worker has only just come into the process group."""
+        for number in self._relay.wait(seconds):
+            if number in self._relay.ending:
+                self._ending_signals.append(number)
+            has_gone_to_group = self._aide.has_seen(number)
+            if has_missed_them or not (has_gone_to_group and worker.shares_group()):
+                self._owed_signals.append(number)
+
+    def _pass_on_signals(self, worker: Worker) -> None:
+        """A newcomer gets them only once it has the model, which a handler may want to save."""
+        if not worker.is_rank:
+            return
+        if worker.is_apart:
+            worker.let_in()
+            self._note_signals(worker, 0, has_missed_them=True)
+        while self._owed_signals:
+            worker.send(self._owed_signals.pop(0))
 
     # Workers
 
-    def _fork(self, is_newcomer: bool) -> _Child:
-        read_end, write_end = os.pipe() if is_newcomer else (None, None)
-        self._disconnect()  # A child's copy of the socket would never be closed.
+    def _children(self) -> list[Worker]:
+        return [child for child in (self._worker, self._spare) if child is not None]
+
+    def _fork(self, is_newcomer: bool) -> Worker:
+        locker = self._locker.for_new_worker()
+        pipes = Pipes() if is_newcomer else None
+        self._reporter.disconnect()  # A child's copy of the socket would never be closed.
+        own_pid = os.getpid()
+        parent_pid = os.getppid()
         pid = self._relay.fork()
         if pid == 0:
-            random.setstate(self._random_state)  # Python seeds it anew in a child.
-            if write_end is not None:
-                os.close(write_end)
-            raise _IsWorker(Life(self._locker, self._budget, read_end))
-        if read_end is not None:
-            os.close(read_end)
-        return _Child(pid, write_end)
+            relay.die_with(own_pid)
+            orphans.launched_by = parent_pid
+            raise _IsWorker(self._begin_life(locker, pipes))
+        if pipes is not None:
+            with contextlib.suppress(OSError):  # The child has been faster, and has moved on.
+                os.setpgid(pid, pid)
+            pipes.tie(pid)
+        return Worker(pid, locker, pipes, is_apart=is_newcomer)
 
-    def _keep_spare(self) -> None:
-        if self._spare is not None and self._spare.status() is not None:
-            self._spare.remove()
-            self._spare = None
-        is_due = self._spare_made_for < self._birth < self._budget and not self._is_ending
-        # Its set-up would compete with that of a newcomer, for which all ranks wait.
-        if self._keeps_spare and is_due and self._locker.settled.get() == self._birth:
-            self._spare_made_for = self._birth
-            self._spare = self._spare or self._fork(is_newcomer=True)
+    def _begin_life(self, locker: Locker, pipes: Pipes | None) -> Life:
+        """Call it in the child."""
+        random.setstate(self._random_state)  # Python seeds it anew in a child.
+        self._aide.leave_to_supervisor()
+        for sibling in self._children():
+            if sibling.pipes is not None:
+                sibling.pipes.close()
+        if pipes is None:
+            preload.follow(locker)
+        else:
+            os.setpgid(0, 0)
+            pipes.close_supervisors_ends()
+            self._input.set_aside()
+        return Life(locker, self._budget, self._aide, "", pipes, self._input)
 
-    def _summon(self, summons: Summons) -> _Child:
-        newcomer = self._spare
+    def _remove_worker(self, worker: Worker, status: int) -> None:
+        # What a program that has ended well has left running, it has meant to leave.
+        worker.remove(with_its_group=status != 0)
+        self._worker = None
+        if status != 0:
+            spares = [child.pid for child in self._children()]
+            workers.kill_orphans({self._aide.pid, *spares, *self._earlier_children})
+
+    def _summon(self, summons: Summons) -> Worker:
+        self._drop_dead_spare()
+        newcomer = self._spare or self._fork(is_newcomer=True)
         self._spare = None
-        if newcomer is not None and newcomer.status() is not None:
-            newcomer.remove()
-            newcomer = None
-        newcomer = newcomer or self._fork(is_newcomer=True)
-        assert newcomer.summons_descriptor is not None
-        with contextlib.suppress(BrokenPipeError):  # It has just died, which is seen next.
-            os.write(newcomer.summons_descriptor, f"{json.dumps(summons)}\n".encode())
+        assert newcomer.pipes is not None
+        newcomer.pipes.summon(summons)
         return newcomer
 
-    # The store
+    # The spare
 
-    def _report(self, status: int) -> int | None:
-        """Tell the peers of the worker's end. Returns the new generation, if it is replaced."""
-        refusal = self._locker.farewell.get() or ""
-        if self._is_ending:
-            refusal = "the job was told to end"
-        elif status == 0:
-            refusal = f"the program has ended on rank {self._rank}"
-        # A worker that ends on purpose has told its peers why, and they need not hear it twice.
-        told_status = None if refusal else status
-        departure = Departure(
-            self._rank, socket.gethostname(), told_status, self._has_killed_worker, refusal
+    def _keep_spare(self) -> None:
+        self._drop_dead_spare()
+        has_budget_left = self._reporter.replacements < self._budget
+        if self._ending_signals or self._reporter.is_over or not has_budget_left:
+            self._remove_spare()  # The program may have a use for its memory.
+            return
+        is_due = self._keeps_spare and self._spare_made_for < self._birth
+        # Its set-up would compete with that of a newcomer, for which all ranks wait.
+        if is_due and self._locker.settled.get() == self._birth:
+            self._spare_made_for = self._birth
+            try:
+                self._spare = self._fork(is_newcomer=True)
+            except OSError as error:
+                self._warn_of_no_spare(f"none can be forked ({error})")
+            else:
+                self._spare.was_spare = True
+
+    def _drop_dead_spare(self) -> None:
+        spare = self._spare
+        status = None if spare is None else spare.status()
+        if spare is None or status is None:
+            return
+        self._spares_lost += 1
+        # One that has failed in its set-up would fail again.
+        if not spare.is_setting_up and self._spares_lost <= self._budget:
+            self._spare_made_for = -1
+        elif not self._ending_signals:
+            self._warn_of_no_spare(spare.locker.farewell.get() or describe_status(status))
+        self._remove_spare()
+
+    def _remove_spare(self) -> None:
+        if self._spare is not None:
+            self._spare.remove()
+            self._spare = None
+
+    def _warn_of_no_spare(self, reason: str) -> None:
+        log.warning(
+            "collsafe: rank %d has no spare any more, since %s. If the rank dies, a new process "
+            "is started then.",
+            self._locker.rank.get(),
+            reason,
         )
-        try:
-            log = self._connect()
-            if log is None:
-                return None
-            generation, last = log.post(departure, self._birth, self._budget)
-        except (StoreLost, wire.MalformedRecord):
-            return None
-        return None if last.refusal else generation
-
-    def _is_evicted(self) -> bool:
-        try:
-            log = self._connect()
-            return log is not None and log.is_evicted(self._rank, self._birth)
-        except StoreLost:
-            self._disconnect()
-            return False
-
-    def _connect(self) -> DepartureLog | None:
-        """The log, for one request. None until a worker has said where it is."""
-        self._patience = patient_for(timing.REPLY_WAIT, time.monotonic)
-        contact: Contact | None = None if self._log else self._locker.contact.get()
-        if contact is not None:
-            waker = self._connection.enter_context(contextlib.closing(SocketWaker()))
-            store = contact.connect(waker, lambda: self._patience())
-            self._connection.callback(store.close)
-            self._log = DepartureLog(store, contact.prefix)
-        return self._log
-
-    def _disconnect(self) -> None:
-        self._log = None
-        self._connection.close()

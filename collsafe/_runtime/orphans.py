@@ -20,6 +20,9 @@ _LAUNCHERS_BY_VARIABLE = {"TORCHELASTIC_RUN_ID": "torchrun", "CROSS_RANK": "deep
 """Launchers that stay, by a variable that each gives to its ranks."""
 _MAX_ANCESTORS = 16
 
+launched_by: int | None = None
+"""In a supervisor's worker: the supervisor's parent."""
+
 
 class Launcher(NamedTuple):
     """A launcher's process on this machine."""
@@ -31,6 +34,20 @@ class Launcher(NamedTuple):
     @property
     def is_gone(self) -> bool:
         return processes.is_gone(self.pid, self.start_time)
+
+
+def parent() -> int:
+    """The id of the process that has started this one. A supervisor in between does not count."""
+    return launched_by or os.getppid()
+
+
+def _forget_in_child() -> None:
+    global launched_by
+    launched_by = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)
 
 
 @functools.cache

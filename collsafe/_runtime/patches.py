@@ -27,6 +27,7 @@ class Patch(str, enum.Enum):
     SETTINGS = "torch's settings for Inductor's launcher and for NCCL's watchdog"
     INITIALISATION = "init_process_group and destroy_process_group"
     JOINING = "init_process_group, to note that the process is a rank"
+    HOSTING = "The function that makes the store for env:// and tcp://"
     ENDINGS = "sys.excepthook, in a process that collsafe run has started"
     EXCEPTHOOK = "sys.excepthook"
     TERMINATION = "The handler of SIGTERM, where the program has none"
@@ -102,14 +103,19 @@ def replace(patch: Patch, owner: Any, name: str, wrap: Callable[[Any], Any]) -> 
     on_removal(patch, key, _ReplacedAttribute(patch, owner, name, wrapper, stored).restore)
 
 
+def remove(patch: Patch, key: object = None) -> bool:
+    """Undo one patch. Returns whether it had been made."""
+    undo = _undo_steps.pop((patch, key), None)
+    if undo is not None:
+        undo()
+    return undo is not None
+
+
 def remove_all() -> None:
     """Undo every registered patch. The latest goes first, since it may lie on an earlier one."""
     for key in reversed(list(_undo_steps)):
-        if key[0] in in_use:
-            continue
-        undo = _undo_steps.pop(key, None)  # An earlier step may have dropped it.
-        if undo is not None:
-            undo()
+        if key[0] not in in_use:
+            remove(*key)  # An earlier step may have dropped it.
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,6 +29,9 @@ _IDENTITY_KEY = "collsafe/identity"
 _AGENT_RANKS_KEY = "collsafe/beside-agent"
 """Holds the number of ranks under torchrun's first agent, which is the one that hosts the store."""
 
+is_apart_from_host = False
+"""Whether the host's supervisor keeps the store, which so outlives the process that trains."""
+
 _kept_for_guests: list[StoreAccess] = []
 """The stores that this process hosts, whose job was closed while guests still used them.
 
@@ -58,6 +61,10 @@ class StoreAccess:
         self.host = host
         self.ranks_lost_with_store: Sequence[int] = () if host is None else (host,)
         """The other ranks that are out of reach when the store is."""
+        self.ranks_silent_with_store: Sequence[int] = (
+            () if is_apart_from_host else self.ranks_lost_with_store
+        )
+        """The other ranks whose death or stall would explain a store that does not reply."""
         self.make_relay: Callable[[str | None], HostRelay] = HostRelay
         """Makes a team's relay. A simulation replaces this function."""
         self._first_reset = threading.Lock()
@@ -134,6 +141,7 @@ class StoreAccess:
         if re.fullmatch(rb"\d{1,4}", published):
             agents_ranks = range(int(published))
             self.ranks_lost_with_store = () if self._rank in agents_ranks else agents_ranks
+            self.ranks_silent_with_store = self.ranks_lost_with_store
 
     def note_team(self, ranks: Sequence[int]) -> None:
         """Ask the store's host to wait for this rank at exit, if this team lacks the host."""
@@ -147,6 +155,11 @@ class StoreAccess:
             _kept_for_guests.append(self)
         else:
             self._connect = None
+
+
+def is_kept_for_guests() -> bool:
+    """Whether this rank has left a job whose store it hosts, and that guests still use."""
+    return bool(_kept_for_guests)
 
 
 def outlast_guests() -> None:

@@ -50,6 +50,14 @@ class DepartureLog:
             return None
         return wire.decode(self._store.get([key])[0], Departure)
 
+    def peek(self, number: int) -> Departure | None:
+        """Like ``read``, but it leaves no wait on the server, which warns if the client goes."""
+        key = self._key(number)
+        # ``Store.read`` would not do. On a key that is not set, it wakes those who wait for that.
+        if not self._store.has(key):
+            return None
+        return wire.decode(self._store.get([key])[0], Departure)
+
     def post(self, departure: Departure, after: int, budget: int) -> tuple[int, Departure]:
         """Add an entry behind number ``after``, unless the log has ended.
 

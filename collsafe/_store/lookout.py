@@ -213,7 +213,7 @@ class TeamLookout:
         # A reply that is only late must not get the blame for a wait on a rank that is stuck.
         is_silent = look.now - self._silent_since >= timing.ANSWER_WAIT
         if is_silent and look.is_watched and self._offline.is_waiting(look):
-            self._judge_wait(look, self._access.ranks_lost_with_store, _STORE_IS_SILENT)
+            self._judge_wait(look, self._access.ranks_silent_with_store, _STORE_IS_SILENT)
 
     def judge_own_wait_for_store(self) -> None:
         """Judge a silent store from the thread of the blocks, whose own reply is overdue.
@@ -222,7 +222,7 @@ class TeamLookout:
         """
         look = self._look_at_thread()
         if look.is_watched:
-            self._judge_wait(look, self._access.ranks_lost_with_store, _STORE_IS_SILENT)
+            self._judge_wait(look, self._access.ranks_silent_with_store, _STORE_IS_SILENT)
 
     def judge_lost_store(self, reason: str, hosts_farewell: Answer | None) -> None:
         """Judge the thread's wait, if it waits, after the store has gone.

@@ -300,7 +300,7 @@ class _Watch:
 
 def _is_child_of_rank() -> bool:
     """Whether this process has only inherited a rank's variables, as a loader's worker does."""
-    parent = os.getppid()
+    parent = orphans.parent()
     try:
         inherited = [f"{name}={os.environ.get(name)}\0" for name in ("RANK", "LOCAL_RANK")]
         if not all(orphans.was_started_with(parent, setting) for setting in inherited):

@@ -279,6 +279,13 @@ def wrap_initialisation(start: Wrap, end: Wrap) -> None:
     _wrap_everywhere(Patch.INITIALISATION, "destroy_process_group", end)
 
 
+def wrap_store_creation(wrap: Wrap) -> None:
+    """Wrap the function that makes the ``TCPStore`` for ``env://`` and ``tcp://``."""
+    # The package's attribute of the same name is a function.
+    home = sys.modules["torch.distributed.rendezvous"]
+    replace(Patch.HOSTING, home, "_create_c10d_store", wrap)
+
+
 def collective_count(group: dist.ProcessGroup | None) -> int:
     """Return how many collectives a group has had, or 0 if its back end does not count them.
 

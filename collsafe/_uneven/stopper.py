@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from collsafe._protocol.sums import Key
 from collsafe._recovery.exchange import add_up
-from collsafe._runtime import journal, signals
+from collsafe._runtime import journal, signals, succession
 from collsafe._runtime.team import Team
 
 
@@ -45,4 +45,6 @@ class Stopper:
         self._check()
         # The first call installs the handlers. If that fails on one rank, it raises on all.
         self._held.hold(self._stop_on)
+        if succession.replacement is not None:
+            return {}  # A newcomer may be repeating an exchange on which its peers have acted.
         return {int(number): 1.0 for number in self._held.received}

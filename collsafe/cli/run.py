@@ -29,7 +29,7 @@ SUMMARY = (
 )
 
 _FOLDER_FOR_PATH = os.path.join(os.path.dirname(_program.__file__), "on_path")
-_SWITCH_VALUES = ("yes", "no", "true", "false", "on", "off", "1", "0")
+_SWITCH_VALUES = ("yes", "no", "true", "false", "on", "off")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -111,7 +111,7 @@ def _take_up_rest_of_lists(arguments: argparse.Namespace) -> None:
 def _refuse_value_of_switch(arguments: argparse.Namespace) -> None:
     """``--rescue yes train.py`` would run the command ``yes``, which never ends."""
     word, *rest = _script.words_of(arguments)
-    if not rest or word.lower() not in _SWITCH_VALUES:
+    if not rest or not (word.lower() in _SWITCH_VALUES or word.isdecimal()):
         return
     for option in _run_options.OPTIONS:
         if option.kind == "SWITCH" and getattr(arguments, option.name):

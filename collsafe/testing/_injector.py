@@ -7,7 +7,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, Protocol, TypeVar, overload
 
 from collsafe import _trace
 from collsafe._runtime import launchers
@@ -50,6 +50,24 @@ class ArmedFault(NamedTuple):
     """If None, the fault is looked up at each visit, since the program may register it late."""
 
 
+class Memory(Protocol):
+    """Holds one value, and outlives the process."""
+
+    def put(self, value: object) -> None: ...
+    def get(self) -> Any: ...
+
+
+class _Succession(NamedTuple):
+    """What an injector needs in a rank whose process can be replaced."""
+
+    memory: Memory
+    is_alone: Callable[[], bool]
+    """Whether the process only repeats what the rank has done before."""
+
+
+_succession: _Succession | None = None
+
+
 class Injector:
     """Fires each of one rank's faults once, when its site is reached at its step."""
 
@@ -58,7 +76,24 @@ class Injector:
         """Keyed by position, since the same spec may be given twice."""
         self.visit_counts: Counter[str] = Counter()
         self._tell = tell
-        self._pid = os.getpid()
+        self.pid = os.getpid()
+        self._has_taken_over = False
+
+    def takes_part(self) -> bool:
+        """Whether this process does the rank's work now. A forked loader worker never does."""
+        if os.getpid() != self.pid or (_succession is not None and _succession.is_alone()):
+            return False
+        if _succession is not None and not self._has_taken_over:
+            self._has_taken_over = True
+            # The counts are those at the last fault, which has often been the predecessor's end.
+            positions, counts = _succession.memory.get() or (list(self.unfired), {})
+            self.unfired = {position: self.unfired[position] for position in positions}
+            self.visit_counts.update(counts)
+        return True
+
+    def _remember(self) -> None:
+        if _succession is not None:
+            _succession.memory.put((list(self.unfired), dict(self.visit_counts)))
 
     def visit(self, name: str, value: Any = None, step: int | None = None) -> Any:
         """Note that the program has reached a site, and fire the faults that are due there.
@@ -66,8 +101,8 @@ class Injector:
         ``step`` defaults to the number of earlier visits. A site that counts steps in another way
         passes its own. Returns ``value``, or what the faults have put in its place.
         """
-        if os.getpid() != self._pid:
-            return value  # A forked loader worker is not a rank.
+        if not self.takes_part():
+            return value
         if step is None:
             step = self.visit_counts[name]
         # Report a site's first visit, and its visit at step 1. The drill injects at step 1 where
@@ -83,12 +118,14 @@ class Injector:
                 continue
             # The fault is fired inline, since a helper's frame would lengthen each traceback.
             del self.unfired[position]
+            self._remember()
             # Tell the launcher first, since the fault may be the last thing that this process does.
             self._tell(FaultFired(spec))
             try:
                 replacement = fault.fire(Shot(str(spec), spec.seconds, value))
             except NothingToSpoil:
                 self.unfired[position] = ArmedFault(spec, fault)
+                self._remember()
                 self._tell(FaultMisfired(spec))
                 continue
             if replacement is not None:
@@ -140,10 +177,9 @@ def arm_from_environment() -> None:
     # Hide the specs from child processes, such as spawned loader workers. They import collsafe too,
     # but are not ranks.
     _hidden_variables["COLLSAFE_INJECT"] = os.environ.pop("COLLSAFE_INJECT")
-    pid = os.getpid()
 
     def fail_unless_all_fired() -> None:
-        if not injector.unfired or os.getpid() != pid:
+        if not injector.takes_part() or not injector.unfired:
             return
         for spec, _ in injector.unfired.values():
             reason = why_not_fired(spec, rank, injector.visit_counts, spec in misfired)
@@ -153,6 +189,14 @@ def arm_from_environment() -> None:
         os._exit(1)  # An exit hook has no other way to fail the run.
 
     atexit.register(fail_unless_all_fired)
+
+
+def move_to_worker(memory: Memory, is_alone: Callable[[], bool]) -> None:
+    """Have each fault fire once in all the processes that do this rank's work in turn."""
+    global _succession
+    _succession = _Succession(memory, is_alone)
+    if _injector is not None:
+        _injector.pid = os.getpid()
 
 
 def pass_on_faults() -> None:

@@ -35,10 +35,16 @@ from collsafe._torch.device import settings
 __protected__ = True
 
 
-def watch(timeout: float, is_strict: bool, is_alone: Callable[[], bool] = lambda: False) -> None:
+def watch(
+    timeout: float,
+    is_strict: bool,
+    is_alone: Callable[[], bool] = lambda: False,
+    before_job: Callable[[], None] = lambda: None,
+) -> None:
     """Patch torch, so that each default process group is watched from its start to its end.
 
     ``is_alone`` tells whether this process is a newcomer whose peers have their group already.
+    ``before_job`` is called as soon as a default group exists.
     """
 
     def wrap_init(init: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,10 +58,13 @@ def watch(timeout: float, is_strict: bool, is_alone: Callable[[], bool] = lambda
             arguments = dict(zip(parameter_names, args, strict=False), **kwargs)
             if is_alone():
                 arguments.pop("device_id", None)  # With that, NCCL would connect at once.
-                return init(**arguments)
+                result = init(**arguments)
+                before_job()
+                return result
             with status.joining():
                 with meetings.watched(arguments, timeout):
                     result = init(*args, **kwargs)
+                before_job()
                 start_watching(timeout, is_strict)
             return result
 

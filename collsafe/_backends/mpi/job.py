@@ -18,7 +18,7 @@ from collsafe._backends.mpi.p2p_log import P2PLog
 from collsafe._protocol import report, timing
 from collsafe._protocol.messages import Cause, Fatal, Verdict
 from collsafe._protocol.messages.letters import Awaits, Stop
-from collsafe._runtime import ending, journal
+from collsafe._runtime import ending, journal, orphans
 from collsafe._runtime.block import Block
 from collsafe._runtime.cpython import frames
 from collsafe._runtime.cpython.unwind import Unwind
@@ -67,7 +67,7 @@ class MpiJob(Job):
     def __init__(self) -> None:
         super().__init__(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, System())
         namespace = os.environ.get("PMIX_NAMESPACE")
-        self.name = _short_name(namespace or f"{self.host} {os.getppid()}")
+        self.name = _short_name(namespace or f"{self.host} {orphans.parent()}")
         """The job's name in the journal."""
         self._is_name_shared = bool(namespace)
         """Whether all ranks have that name. They cannot exchange one yet, as this must not wait."""

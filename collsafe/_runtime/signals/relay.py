@@ -1,4 +1,4 @@
-"""The signals of a supervisor, which passes them on to the process that does its rank's work."""
+"""The signals of a supervisor, and of the processes that it forks."""
 
 from __future__ import annotations
 
@@ -7,26 +7,76 @@ import ctypes
 import os
 import select
 import signal
+from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
 __protected__ = True
 
-ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-"""A process that dies after one of these was meant to, and is not replaced."""
-_RELAYED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT)
+_ENDING = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+_ABOUT_THIS_PROCESS = (
+    *("SIGKILL", "SIGSTOP", "SIGTSTP", "SIGTTIN", "SIGTTOU", "SIGCHLD"),
+    *("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGTRAP", "SIGSYS", "SIGPIPE", "SIGXFSZ"),
+)
+"""The signals that are not passed on. They go by name, since not every platform has them."""
 _SET_PARENT_DEATH_SIGNAL = 1
-"""``PR_SET_PDEATHSIG`` of Linux's ``prctl``."""
+_SET_CHILD_SUBREAPER = 36
+"""These two are options of Linux's ``prctl``."""
 _SIGNALS_PER_READ = 256
+_SIGACTION_BYTES = 256
+"""More than any platform's ``struct sigaction`` takes."""
+
+
+def _numbers(names: Iterable[str]) -> set[int]:
+    return {signal.Signals[name] for name in names}
+
+
+def _relayed() -> set[int]:
+    return set(map(int, signal.valid_signals())) - _numbers(_ABOUT_THIS_PROCESS)
+
+
+class _Actions:
+    """How the kernel takes some signals now. Python does not know of a handler that is in C."""
+
+    def __init__(self, numbers: Iterable[int]) -> None:
+        self._library = ctypes.CDLL(None)
+        self._saved = {number: ctypes.create_string_buffer(_SIGACTION_BYTES) for number in numbers}
+        for number, action in self._saved.items():
+            self._library.sigaction(number, None, action)
+
+    def ignore(self) -> None:
+        for number in self._saved:
+            self._library.signal(number, ctypes.c_void_p(signal.SIG_IGN))
+
+    def restore(self) -> None:
+        for number, action in self._saved.items():
+            self._library.sigaction(number, action, None)
+
+
+@contextlib.contextmanager
+def deaf() -> Iterator[None]:
+    """Ignore all signals that a supervisor would pass on."""
+    actions = _Actions(_relayed())
+    actions.ignore()
+    try:
+        yield
+    finally:
+        actions.restore()
 
 
 class Relay:
     """Turns this process's signals into bytes in a pipe, so that one wait can see them all."""
 
     def __init__(self) -> None:
+        self._numbers = {*_relayed(), signal.SIGCHLD}
+        self.ending = {
+            number for number in _numbers(_ENDING) if signal.getsignal(number) != signal.SIG_IGN
+        }
+        """A worker that dies after one of these signals was meant to, and is not replaced."""
         self._read_end, self._write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._earlier_actions = _Actions(self._numbers)
         self._earlier_descriptor = signal.set_wakeup_fd(self._write_end)
         self._earlier_handlers = {
-            number: signal.signal(number, lambda *_: None) for number in (*_RELAYED, signal.SIGCHLD)
+            number: signal.signal(number, lambda *_: None) for number in self._numbers
         }
 
     def wait(self, seconds: float) -> list[int]:
@@ -38,26 +88,25 @@ class Relay:
         numbers = os.read(self._read_end, _SIGNALS_PER_READ)
         return [number for number in numbers if number != signal.SIGCHLD]
 
-    def fork(self) -> int:
-        """Like ``os.fork``. The child has the program's own handlers, and dies with this process.
-
-        It leads a session of its own. A launcher signals a rank's whole process group, and the
-        child would otherwise get each signal twice.
-        """
-        parent = os.getpid()
+    def fork(self, keeps_signals_pending: bool = False) -> int:
+        """Like ``os.fork``. The child has the program's own handlers."""
         # A signal that came before the child had its handlers back would be lost.
-        earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._earlier_handlers)
-        pid = os.fork()
-        if pid == 0:
-            os.setsid()
-            die_with(parent)
-            self._remove()
-        signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
-        return pid
+        earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
+        pid = None
+        try:
+            pid = os.fork()
+            if pid == 0:
+                self.remove()
+            return pid
+        finally:
+            if not (pid == 0 and keeps_signals_pending):
+                signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
 
-    def _remove(self) -> None:
+    def remove(self) -> None:
+        """Give this process the program's own handlers back."""
         for number, handler in self._earlier_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._earlier_actions.restore()
         signal.set_wakeup_fd(self._earlier_descriptor)
         os.close(self._read_end)
         os.close(self._write_end)
@@ -70,14 +119,9 @@ def die_with(parent: int) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def send_to_session(leader: int, number: int) -> None:
-    """Signal a child of ``Relay.fork``, and what it has started, as a launcher would."""
-    try:
-        os.killpg(leader, number)
-    except ProcessLookupError:
-        # It has yet to make its session, or all of that is gone.
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(leader, number)
+def adopt_orphans() -> None:
+    """Make this process the parent of each descendant whose own parent ends."""
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
 
 
 def end_as(status: int) -> NoReturn:
