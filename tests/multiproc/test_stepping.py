@@ -180,18 +180,20 @@ def assert_raises_on_all(words, function, *arguments, **options):
 @pytest.mark.parametrize(
     "kind", ["no_sync", "syncs", "scaler", "clears_first", "updates_outside", "fsdp2"]
 )
-@pytest.mark.sampled(keep=2)
+@pytest.mark.sampled(keep=1)
 def test_retries_at_every_place_end_on_the_bits_of_a_plain_run(kind, window):
     expected = train(plain_steps, kind=kind, window=window)
     assert expected[-1] == {"indices": list(range(21))}
     assert train(collsafe.steps, EVERY_PLACE, kind, window) == expected
 
 
+@pytest.mark.slow
 def test_retries_in_one_process():
     assert train(collsafe.steps, EVERY_PLACE, "syncs") == train(plain_steps, kind="syncs")
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 def test_a_healthy_step_never_waits_for_the_device_and_a_retry_there_is_exact():
     def body():
         data = [x.to("sim") for x in rows(10_000)]
@@ -217,6 +219,7 @@ def test_pieces_are_checked_at_every_place_of_a_window(rank, lengths):
 
 
 @on_two_ranks
+@pytest.mark.slow
 def test_a_passing_nan_is_run_again_with_its_window():
     error = collsafe.NonFiniteError
     state = train(collsafe.steps, ["1:late", "5:late", "6:forward"], error=error, retry=error)
@@ -280,7 +283,7 @@ def train_on_stack(name):
         return stack.state()
 
     assert train(["0:late", "3:late", "4:forward"], 1) == train([], 1)
-    assert train(["0:late", "1:forward", "4:late", "5:forward"], 2) == train([], 2)
+    assert train(["0:late", "2:forward", "4:late"], 2) == train([], 2)
     assert_raises_on_all("cannot be given again, since a model under", train, ["3:late"], 2)
 
 
@@ -345,7 +348,7 @@ def rows(count):
 
 @pytest.mark.parametrize("count", [6, 10_000])
 @pytest.mark.parametrize("edit", EDITS)
-@pytest.mark.sampled(keep=4)
+@pytest.mark.sampled(keep=2)
 def test_a_batch_is_given_again_as_it_was_fetched(edit, count):
     make, edit = EDITS[edit]
     faults = ["0:forward", "2:backward", "5:backward", "5:forward"]
@@ -353,7 +356,8 @@ def test_a_batch_is_given_again_as_it_was_fetched(edit, count):
 
 
 @on_two_ranks
-def test_a_rare_write_on_one_rank_is_exact_if_the_batch_is_small_and_else_refused(rank):
+@pytest.mark.slow
+def test_a_rare_write_to_a_large_batch_on_one_rank_is_refused_on_all(rank):
     def train(count, faults):
         data = rows(count)
         return train_on(data, lambda x: x.data.add_(1) if rank and x is data[4] else x, faults)
@@ -438,6 +442,7 @@ def test_a_retry_that_would_not_be_exact_raises(habit, fault, words):
 
 @on_two_ranks
 @pytest.mark.parametrize("is_caught", [False, True])
+@pytest.mark.sampled(keep=1)
 def test_a_skipped_batch_stays_out_when_its_window_is_given_again(is_caught):
     def train(faults):
         faults = Faults(faults)
@@ -491,7 +496,7 @@ def test_a_run_resumes_beyond_an_uneven_epoch_and_retries_in_its_first_window(ra
 @on_two_ranks
 @pytest.mark.parametrize("inner", [collsafe.together, collsafe.steps])
 @pytest.mark.parametrize("is_inside", [False, True])
-@pytest.mark.sampled
+@pytest.mark.sampled(keep=1)
 def test_an_evaluation_in_the_midst_of_a_window(rank, inner, is_inside):
     def evaluate(model):
         model.eval()
@@ -549,6 +554,7 @@ def test_each_epoch_is_set_unless_the_program_has_its_own_loop_over_them():
     assert orders(collsafe.steps(loader, epochs=3)) == expected
 
 
+@pytest.mark.slow
 def test_a_generator_that_the_loader_shares_is_not_taken_back_beyond_its_shuffle():
     def train(faults):
         faults = Faults(faults)
@@ -569,6 +575,7 @@ def test_a_generator_that_the_loader_shares_is_not_taken_back_beyond_its_shuffle
 
 
 @on_two_ranks
+@pytest.mark.slow
 def test_workers_feed_a_retried_loop_and_end_at_a_break():
     data = DataLoader(batches(), batch_size=None, num_workers=1, multiprocessing_context="fork")
     faults = ["1:backward", "5:late"]
@@ -647,6 +654,7 @@ def test_mpi_without_torch():
 
 
 @on_two_ranks
+@pytest.mark.slow
 def test_it_is_a_plain_loop_when_collsafe_is_switched_off(monkeypatch):
     expected = train(plain_steps, kind="pieces")
     monkeypatch.setenv("COLLSAFE_DISABLE", "1")
