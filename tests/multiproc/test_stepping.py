@@ -210,7 +210,8 @@ def test_a_healthy_step_never_waits_for_the_device_and_a_retry_there_is_exact():
 
 
 @on_two_ranks
-@pytest.mark.parametrize("lengths", [pytest.param((7, 7), marks=pytest.mark.slow), (7, 4)])
+@pytest.mark.parametrize("lengths", [(7, 7), (7, 4)])
+@pytest.mark.slow
 def test_pieces_are_checked_at_every_place_of_a_window(rank, lengths):
     faults = ["0:backward", "1:forward", "2:late", "4:backward", "4:forward", "6:late"]
     options = {"kind": "pieces", "data": batches(lengths[rank]), "epochs": 1}
@@ -236,7 +237,7 @@ def test_retries_while_a_rank_pads(rank, lengths):
 
 @on_two_ranks
 @pytest.mark.parametrize("closes_windows", [True, False])
-@pytest.mark.sampled(keep=1)
+@pytest.mark.slow
 def test_retries_under_accelerate(closes_windows):
     import accelerate
 
@@ -496,7 +497,7 @@ def test_a_run_resumes_beyond_an_uneven_epoch_and_retries_in_its_first_window(ra
 @on_two_ranks
 @pytest.mark.parametrize("inner", [collsafe.together, collsafe.steps])
 @pytest.mark.parametrize("is_inside", [False, True])
-@pytest.mark.sampled(keep=1)
+@pytest.mark.slow
 def test_an_evaluation_in_the_midst_of_a_window(rank, inner, is_inside):
     def evaluate(model):
         model.eval()
@@ -605,6 +606,7 @@ def test_a_signal_ends_all_epochs_once_the_retry_is_done(rank):
 
 
 @on_two_ranks
+@pytest.mark.slow
 def test_the_journal_and_the_kept_batch_have_the_steps_index(rank, shared_tmp_path, monkeypatch):
     monkeypatch.setenv("COLLSAFE_JOURNAL", str(shared_tmp_path / "logs"))
     steps_before = journal.run().finished_steps
