@@ -19,6 +19,7 @@ class Patch(str, enum.Enum):
 
     # These last until ``remove_all``.
     TAP = "A kernel ahead of each c10d operator"
+    DETOUR = "A function ahead of the tap, in each of its kernels"
     WAITS = "Work.wait, Work.get_future, Future.then, Future.wait and _collect_all"
     GROUPS = "new_group and split_group"
     BATCHES = "The start and end of a batch of operations"
@@ -57,12 +58,17 @@ class Patch(str, enum.Enum):
     IMPORT_HOOK = "A finder in sys.meta_path, until the program imports the libraries"
     TRIPWIRES = "init_process_group and destroy_process_group, until a process turns out a rank"
     INSTRUCTION_HOOK = "A tool of sys.monitoring or a trace function, for one instruction"
+    LOOP_HOOKS = "A hook on the step of each optimizer of a loop over steps"
+    LAZY_GROUPS = "The variables by which torch connects a new group, until a newcomer has met"
 
     # These stay until the process ends.
     CHILDREN = "The method that runs a child of multiprocessing"
     FIRST_UPDATE = "A global hook on an optimizer's step, which warns of options with no effect"
     STACK_DUMPS = "faulthandler's handler of a real-time signal, and its timer"
     PROCESS_HOOKS = "Hooks for exit and fork, and an attribute on MPI's COMM_SELF"
+    SUPERVISOR = "A fork as torch is imported, and the signal handlers of the parent"
+    WORKER_HOOKS = "A global hook on an optimizer's step, and one for the main thread's end"
+    SUCCESSORS = "Further groups in torch's tables, which serve in place of the program's"
 
 
 _undo_steps: dict[tuple[Patch, object], Callable[[], object]] = {}
