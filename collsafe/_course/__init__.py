@@ -19,5 +19,5 @@ belongings
   ``belongings``, of which ``modules`` has the buffers and attributes. ``leftovers`` and ``rhythm``
   find the loops in which a rewind would not be exact.
 - ``cover`` adds what a replacement needs: the marks, the ``rehearsal``, a newcomer's ``rereading``
-  of the data, and the ``handover`` and the ``comparison`` of the model.
+  of the data, the ``handover`` and the ``comparison`` of the model, and the ``tallies``.
 """

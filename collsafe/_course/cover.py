@@ -27,6 +27,7 @@ from collsafe._course.modules import overwrite
 from collsafe._course.rehearsal import Rehearsal
 from collsafe._course.rereading import Reader
 from collsafe._course.rewinder import Rewinder, Start
+from collsafe._course.tallies import Counts, Tallies
 from collsafe._course.window import Entry, Outcome
 from collsafe._course.writes import WriteWatch
 from collsafe._protocol.messages import Verdict
@@ -97,6 +98,7 @@ class Cover(Rewinder):
 
         # In a newcomer
         self._donor = -1
+        self._donors_counts: Counts = []
         self._owes_update = False
         """Whether its mark is an update, and it has yet to rehearse the step up to there."""
         self._gradients: list[torch.Tensor | None] = []
@@ -116,6 +118,7 @@ class Cover(Rewinder):
 
     def _begin(self) -> None:
         super()._begin()
+        self._tallies = Tallies()
         member = self._member
         limit = self.belongings.limit or self._why_no_holders
         if member.life.is_newcomer:
@@ -441,6 +444,7 @@ class Cover(Rewinder):
         assert mark is not None and mark.snapshot is not None
         handover.send_model(link, self.belongings)
         handover.send_large(link, mark.snapshot.things)
+        link.send_json(self._donors_counts if self._owes_update else self._tallies.read())
         if mark.update is not None:
             assert self._settings_after_update is not None
             handover.send_value(link, self._settings_after_update.thaw())
@@ -451,6 +455,9 @@ class Cover(Rewinder):
         assert isinstance(mark, Mark) and mark.snapshot is not None
         handover.receive_model(link, self.belongings)
         handover.receive_large(link, mark.snapshot.things)
+        self._donors_counts = link.receive_json()
+        to_rehearse = 0 if mark.update is None else mark.update.number
+        self._tallies.take_over(self._donors_counts, self.belongings.optimizers, to_rehearse)
         if mark.update is not None:
             settings = handover.receive_value(link, self.belongings.device, ())
             self._settings_after_update = Frozen(settings, is_own=True)

@@ -33,7 +33,7 @@ WAIT_SECONDS = 100
 class Plan:
     folder: str
     events: tuple = ()
-    """Each is RANK:PLACE:ACTION. A place is a batch's index, or "start" and a process's number."""
+    """Each is RANK:PLACE:ACTION. A place is INDEX or updatedINDEX for a batch, or startNUMBER."""
     meeting: str = "env"
     workers: int = 0
     has_child: bool = False
@@ -156,6 +156,7 @@ def train(model, optimizer, loader, beat):
         at(index)
         loss.backward()
         optimizer.step()
+        at(f"updated{index}")
         optimizer.zero_grad()
         beat()
 

@@ -215,18 +215,18 @@ ENDS = {
     ),
     "the lost supervisor of the store": (
         RESPAWN,
-        ["1:2:self:KILL", "0:5:group:KILL"],
+        ["1:4:self:KILL", "0:5:group:KILL"],
         [-signal.SIGKILL, 1],
         "RankLostError",
     ),
     "a newcomer that raises": (
         RESPAWN,
-        ["1:2:self:KILL", "1:start1:raise"],
+        ["1:5:self:KILL", "1:start1:raise"],
         [1, 1],
         "its program has ended before the loop",
     ),
     "an error": (WITH_SPARE, ["0:2:await spare:1", "1:5:raise"], [1, 1], "a bug"),
-    "an exit": (WITH_SPARE, ["0:2:self:KILL", "1:5:sys.exit"], [5, 5], "must end"),
+    "an exit": (WITH_SPARE, ["0:updated2:self:KILL", "1:5:sys.exit"], [5, 5], "must end"),
 }
 
 
@@ -237,7 +237,7 @@ def test_a_job_that_cannot_go_on_is_rescued(tmp_path, end):
     ended = run_bare(tmp_path, *flags, events=events, rescues=True)
     assert ended.statuses == statuses
     assert reason in ended.output
-    assert len(ended.noted("saved")) == 1
+    assert len(ended.noted("saved")) == len(ended.noted("saved 5")) == 1
 
 
 @pytest.mark.sampled(keep=1)
