@@ -55,11 +55,15 @@ def wrap(obj: object, name: str, around: Callable[..., Any]) -> None:
 
 @contextlib.contextmanager
 def wrapped(wrappings: Iterable[Wrapping]) -> Iterator[None]:
-    """Like ``wrap`` for several methods, but only until the ``with`` statement ends."""
+    """Like ``wrap`` for several methods, but only until the ``with`` statement ends.
+
+    A method that has a wrapper already has that one again afterwards.
+    """
     with contextlib.ExitStack() as stack:
         for obj, name, around in wrappings:
+            inner = vars(obj)[name] if name in _changes_of(obj).originals else _ABSENT
             wrap(obj, name, around)
-            stack.callback(_unwrap, obj, name)
+            stack.callback(_unwrap, obj, name, inner)
         yield
 
 
@@ -72,8 +76,11 @@ def guard_copies(obj: object, guard_copy: Callable[[Any], object]) -> None:
     _changes_of(obj).guard_copy = guard_copy
 
 
-def _unwrap(obj: object, name: str) -> None:
+def _unwrap(obj: object, name: str, inner: object) -> None:
     changes = _changes_of(obj)
+    if inner is not _ABSENT and name in changes.originals:
+        vars(obj)[name] = inner
+        return
     changes.put_back(name)
     if changes.originals.keys() == {_COPY_HOOK} and changes.guard_copy is None:
         # Even the hook must go, since a scheduler's ``state_dict`` is all of its attributes.
