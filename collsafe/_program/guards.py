@@ -2,6 +2,8 @@
 
 The user may be unable to change the program, and these options are for the whole command. So one
 that cannot serve never ends the run. It is left out, and the user is told why and what to write.
+
+``--respawn`` needs a guard too, for a ``transformers.Trainer``. It can help no other trainer.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from collsafe._backends import choice
 from collsafe._kept.notes import Notes
 from collsafe._program import options, unwatched
 from collsafe._recovery import nesting
-from collsafe._run_options import RunOption
+from collsafe._run_options import RESPAWN, RunOption
 from collsafe._runtime import launchers
 from collsafe._runtime.cpython import frames
 from collsafe._step import targets
@@ -26,6 +28,11 @@ from collsafe.integrations._entrances import Kind, Use
 from collsafe.integrations._shared import names
 
 _Values = dict[RunOption, Any]
+
+_NO_RESPAWN = {
+    Kind.LIGHTNING: "a new process cannot enter the loop of Lightning's Trainer",
+    Kind.ENGINE: "the state of a DeepSpeed engine cannot be copied to a new process",
+}
 
 _given_options: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
 """The options of each guard made here. A guard that has any others is the program's own."""
@@ -41,6 +48,7 @@ def install() -> None:
 def _on_use(use: Use) -> None:
     global _is_engine_guarded
     has_guard = _entrances.guard_of(use.obj) is not None
+    is_respawned = use.trains and _prepare_respawn(use)
     if use.kind is Kind.ENGINE and not has_guard and nesting.is_inside_a_block():
         return  # The program has put the engine's step into a block of its own.
     if has_guard:
@@ -49,6 +57,8 @@ def _on_use(use: Use) -> None:
             return
     values = _values()
     if not values:
+        if is_respawned and not has_guard:
+            _guard_for_respawn(use)
         return
     # Each run is judged anew, since it may have another model, or a guard of the program's by now.
     warnings = list(_guard(use, values))
@@ -59,6 +69,42 @@ def _on_use(use: Use) -> None:
     if use.trains and not is_later_rank:
         for text in warnings:
             _warn(text)
+
+
+def _prepare_respawn(use: Use) -> bool:
+    """Returns whether this is a worker of ``--respawn``, and the object one that it may help."""
+    if not RESPAWN.text():
+        return False
+    # Imported here, since they import torch.
+    from collsafe._respawn import member as members_home
+    from collsafe._respawn import notices
+
+    member = members_home.member
+    if member is None:
+        return False
+    if use.kind is Kind.TRAINER:
+        if member.is_alone:
+            # It gets all from its peers. The newest checkpoint may be the one that was cut short.
+            use.forget_checkpoint()
+        return True
+    if member.is_setting_up:
+        member.close("")
+        if targets.own_rank() == 0:
+            notices.cannot_help(_NO_RESPAWN[use.kind])
+    return False
+
+
+def _guard_for_respawn(use: Use) -> None:
+    """With no other option, the guard checks no values, and so adds nothing to Trainer's log."""
+    if _is_alone_among_ranks(use):
+        return
+    try:
+        _require_usable_job(use)
+        guard(use.obj, nonfinite="ignore")
+    except RuntimeError as error:
+        _warn(f"{RESPAWN.flag} has no effect on this {type(use.obj).__name__}: {error}")
+    else:
+        _given_options[use.obj] = _entrances.guard_of(use.obj).options
 
 
 def _values() -> _Values:

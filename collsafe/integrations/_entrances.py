@@ -33,6 +33,8 @@ class Use(NamedTuple):
     """False for an evaluation or a prediction."""
     model: Any = None
     """Lightning's module, which its trainer has yet to take up."""
+    forget_checkpoint: Callable[[], None] = lambda: None
+    """Makes this call of a Trainer's ``train`` resume from nothing."""
 
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
@@ -102,11 +104,17 @@ def _trainers_entrance(
     @functools.wraps(original)
     def entrance(self: Any, *args: Any, **kwargs: Any) -> Any:
         global _running_trainers
+
+        def forget_checkpoint() -> None:
+            nonlocal args
+            args = (None, *args[1:]) if args else ()
+            kwargs.pop("resume_from_checkpoint", None)
+
         if _running_trainers == 0 and kind is Kind.LIGHTNING:
             model = args[0] if args else kwargs.get("model")
             _tell(Use(self, kind, trains=self.state.fn == "fit", model=model))
         elif _running_trainers == 0:
-            _tell(Use(self, kind, trains=name == "train"))
+            _tell(Use(self, kind, trains=name == "train", forget_checkpoint=forget_checkpoint))
         _running_trainers += 1
         try:
             return original(self, *args, **kwargs)

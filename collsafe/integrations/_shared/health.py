@@ -411,6 +411,16 @@ class Health:
             self._losses.since_last_log = LossCount(counts.bad_losses, counts.all_losses)
         self._streaks.nonfinite_steps = counts.nonfinite_steps_in_a_row
 
+    def memory(self) -> object:
+        """All that outlasts a micro-batch, for a mark. It can be pickled."""
+        return self._notices, self._streaks, self._losses, self.spikes.memory()
+
+    def recall(self, memory: Any) -> None:
+        """Go back to a copy of what ``memory`` has returned."""
+        self.restart_window()
+        self._notices, self._streaks, self._losses, spikes = memory
+        self.spikes.recall(spikes)
+
     def take_share(self, prefix: str = "") -> dict[str, float]:
         """The metric for the steps since it was last taken, or nothing if they had no loss.
 

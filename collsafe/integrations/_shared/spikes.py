@@ -220,6 +220,14 @@ class SpikeWatch:
         if self._memory.is_empty and team.rank == team.ranks[0]:
             log_rise()
 
+    # Across a lost rank
+
+    def memory(self) -> object:
+        return self._memory, self._on_trial, self._highest, self._rows, self._has_spiked
+
+    def recall(self, memory: Any) -> None:
+        self._memory, self._on_trial, self._highest, self._rows, self._has_spiked = memory
+
     # Across a checkpoint
 
     def gather(self, target: object) -> None:

@@ -49,7 +49,7 @@ class Checkpoints:
         self._health = health
         self._plain_save = trainer._save_checkpoint
         """Trainer's own method, from before the guard wraps it for the run."""
-        self._latest: _Latest | None = None
+        self.latest: _Latest | None = None
         self._has_stopped = False
 
     # Trainer's own
@@ -60,8 +60,8 @@ class Checkpoints:
         options = self._health.options
         options.compare_replicas(trainer.model_wrapped)
         self._health.spikes.gather(trainer.accelerator)
-        path = self._usual_path()
-        self._latest = _Latest(trainer.state.global_step, path)
+        path = self.usual_path()
+        self.latest = _Latest(trainer.state.global_step, path)
         with options.code_block(trainer.accelerator, "checkpoint"):
             result = plain(*args, **kwargs)
             if trainer.args.should_save and path.is_dir():
@@ -72,7 +72,7 @@ class Checkpoints:
     def _note_finished(self, path: Path, is_enough: bool = True) -> None:
         state = self._trainer.state
         history_length = len(state.log_history) if is_enough else None
-        self._latest = _Latest(state.global_step, path, True, history_length)
+        self.latest = _Latest(state.global_step, path, True, history_length)
 
     # A rescue
 
@@ -83,7 +83,7 @@ class Checkpoints:
         if self._run.has_updated_since_mark:
             _finish_step(trainer)
         if self._run.has_only_weights:
-            folder = self._usual_path().parent
+            folder = self.usual_path().parent
             publish = functools.partial(checkpoints.publish_weights, folder=folder)
             return Plan(folder, self._write_weights, publish, find=self._find)
         return self._plan(self._final_path(), is_alone=not info.together)
@@ -157,13 +157,13 @@ class Checkpoints:
 
     # Where a checkpoint goes
 
-    def _usual_path(self) -> Path:
+    def usual_path(self) -> Path:
         trainer = self._trainer
         return Path(trainer._get_output_dir(None), f"checkpoint-{trainer.state.global_step}")
 
     def _own(self) -> _Latest | None:
         """What this run has written, or begun to write, for the present step."""
-        latest = self._latest
+        latest = self.latest
         if latest is not None and latest.step == self._trainer.state.global_step:
             return latest
         return None
@@ -172,7 +172,7 @@ class Checkpoints:
         own = self._own()
         if own is not None:
             return own.path
-        usual = self._usual_path()
+        usual = self.usual_path()
         return checkpoints.free_name(usual) if _has_state(usual) else usual
 
     def _find(self) -> Saved | None:
@@ -188,7 +188,7 @@ class Checkpoints:
     def _plan(self, final: Path, is_alone: bool, losses: Losses | None = None) -> Plan:
         trainer = self._trainer
         args = trainer.args
-        usual = self._usual_path()
+        usual = self.usual_path()
         own = self._own()
 
         def write(folder: Path) -> Path:

@@ -13,6 +13,8 @@ For each accumulation window, Trainer calls these, and the guard wraps them:
 After a failure in forward the window goes on without that micro-batch, if it can be replayed. Any
 other skip costs the window. Trainer's loop has no way to leave one, so it goes through the rest of
 these calls, and the wrappers make them do nothing.
+
+With ``collsafe run --respawn``, the run also has a cover (see ``respawn``).
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -56,6 +58,7 @@ from collsafe.integrations._shared.wrapping import (
 from collsafe.integrations._transformers import shorter_window
 from collsafe.integrations._transformers.logs import RunLog
 from collsafe.integrations._transformers.rescue import Checkpoints
+from collsafe.integrations._transformers.respawn.cover import Cover, cover_for
 from collsafe.integrations._transformers.retries import ADVICE, Retries, TrainingStep
 from collsafe.integrations._transformers.trl import GenerationPosition, MetricsSnapshot
 from collsafe.integrations._transformers.window import Window
@@ -94,6 +97,7 @@ class _TrainerGuard:
         """Separate from ``_health``, so that nothing leaks from an evaluation into a window."""
 
         self._run: Run | None = None
+        self._cover: Cover | None = None
         self._checkpoints: Checkpoints | None = None
         self._resumes_from: str | None = None
         self._log = RunLog()
@@ -107,7 +111,7 @@ class _TrainerGuard:
         self._update_switched_off = contextlib.ExitStack()
 
         wrap(trainer, "_inner_training_loop", self._train)
-        wrap(trainer, "get_batch_samples", self._begin_window)
+        wrap(trainer, "get_batch_samples", self._get_batch_samples)
         wrap(trainer, "training_step", self._training_step)
         wrap(trainer, "_maybe_log_save_evaluate", self._log_save_evaluate)
         wrap(trainer, "log", self._correct_logs)
@@ -163,14 +167,20 @@ class _TrainerGuard:
             (accelerator, "backward", self._backward),
             # Wrap the save only during the run. After an error has ended the run, no block can be
             # entered, and the program may still want a checkpoint.
-            (self._trainer, "_save_checkpoint", self._checkpoints.save_as_scheduled),
+            (self._trainer, "_save_checkpoint", self._save_checkpoint),
         ]
+        cover = cover_for(self._trainer, self, kwargs.get("trial"))
+        self._cover = cover
+        if cover is not None:
+            wrappings += cover.wrappings()
+        covering = contextlib.nullcontext() if cover is None else cover.running()
         try:
-            with options.listening(self), run.running(), wrapped(wrappings):
+            with options.listening(self), covering, run.running(), wrapped(wrappings):
                 output = plain(*args, **kwargs)
         finally:
             journal.end_step(counts=False)
             self._run = None
+            self._cover = None
             self._checkpoints = None
             self._notes.clear()
             self._stop_skipping()
@@ -181,12 +191,18 @@ class _TrainerGuard:
             return output._replace(training_loss=output.metrics.get("train_loss", math.nan))
         return output
 
+    def _save_checkpoint(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        assert self._checkpoints is not None
+        if self._cover is not None:
+            self._cover.before_save(self._checkpoints.usual_path())
+        return self._checkpoints.save_as_scheduled(plain, *args, **kwargs)
+
     def _rescue(self, info: RescueInfo) -> Plan:
         assert self._checkpoints is not None
         self._stop_skipping()
         return self._checkpoints.plan_rescue(info, self._step_at_mark)
 
-    def _mark_checkpoint_place(self) -> None:
+    def mark_checkpoint_place(self) -> None:
         self._step_at_mark = self._trainer.state.global_step
         if self._run is not None:
             self._run.mark_checkpoint_place()
@@ -205,17 +221,57 @@ class _TrainerGuard:
                 logs.pop("grad_norm", None)
         return plain(logs, *args, **kwargs)
 
+    # What a lost rank's newcomer takes over, and what a survivor goes back to
+
+    def memory(self) -> object:
+        assert self._checkpoints is not None
+        window = self._window
+        retries = window.tries.retries if window.is_open and window.tries is not None else 0
+        return (
+            vars(self._log) | {"retries": self._log.retries + retries},
+            self._health.memory(),
+            self._checkpoints.latest,
+            Window(is_open=window.is_open, is_skipped=window.is_skipped, is_quiet=window.is_quiet),
+        )
+
+    def recall(self, memory: Any) -> None:
+        assert self._checkpoints is not None
+        counts, health, self._checkpoints.latest, window = memory
+        self._stop_skipping()
+        self._window_start.clear()
+        self._notes.clear()
+        vars(self._log).update(counts)
+        self._health.recall(health)
+        self._window = window
+        if not window.is_open:
+            journal.end_step(counts=False)
+        elif window.is_skipped:
+            self._switch_update_off()
+
+    @contextlib.contextmanager
+    def update_switched_on(self) -> Iterator[None]:
+        self._update_switched_off.close()
+        yield
+        if self._window.is_skipped:
+            self._switch_update_off()
+
     # An accumulation window
 
-    def _begin_window(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _get_batch_samples(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
-        step = trainer.state.global_step
         if self._log.first_step is None:  # Only now has Trainer loaded the state to resume from.
             self._log.begin(trainer, self._resumes_from)
             self._health.spikes.resume(self._log.loaded)
             if self._log.earlier is not None:
                 self._health.resume(self._log.earlier.health)
-            self._mark_checkpoint_place()
+            self.mark_checkpoint_place()
+        if self._cover is None:
+            return self._begin_window(plain, *args, **kwargs)
+        return self._cover.begin_step(self._begin_window, plain, *args, **kwargs)
+
+    def _begin_window(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        step = trainer.state.global_step
         journal.begin_step(step, trainer_step=step + 1)  # It counts a step before it logs it.
         self._stop_skipping()
         self._window_start.clear()
@@ -252,6 +308,8 @@ class _TrainerGuard:
         if self._run is None or self._run.stop_signal is None:
             return plain(tr_loss, *args, **kwargs)
         assert self._checkpoints is not None
+        if self._cover is not None:
+            self._cover.finish()
         self._checkpoints.stop(lambda: plain(tr_loss, *args, **kwargs), tr_loss, ends_step)
         return None
 
@@ -263,7 +321,7 @@ class _TrainerGuard:
         window.micro_batches = []
         window.batches_to_come = []
         window.replay = None
-        self._mark_checkpoint_place()
+        self.mark_checkpoint_place()
 
         if window.is_skipped:
             update = Update.NOT_TRIED
@@ -293,7 +351,7 @@ class _TrainerGuard:
         trainer = self._trainer
         window = self._window
         window.is_open = True
-        if window.is_skipped:
+        if window.is_skipped or (self._cover is not None and self._cover.is_running_up):
             return torch.zeros((), device=trainer.args.device)
 
         def training_step(batch: Any, items_in_window: Any) -> Any:
@@ -336,6 +394,8 @@ class _TrainerGuard:
                 if trainer.accelerator.sync_gradients:
                     self._health.end_window()
         window.is_quiet = block.is_quiet
+        if self._cover is not None and (step.skipped or tries.retries):
+            self._cover.note_failure()
         if self._run is None:
             self._notes.clear()  # Outside ``train``, nothing else ends the step.
 
@@ -477,6 +537,10 @@ class _TrainerGuard:
         log_lost_window(window.size, trainer.accelerator)
         if window.position is not None:
             window.position.pass_window(trainer.current_gradient_accumulation_steps)
+        self._switch_update_off()
+
+    def _switch_update_off(self) -> None:
+        trainer = self._trainer
 
         def skip_and_switch_on(plain: object, *args: object, **kwargs: object) -> None:
             # The scheduler comes last. From then on a callback may save its state, which must
@@ -504,7 +568,8 @@ class _TrainerGuard:
         health = Health(self.options)
         self._evaluation_health = health
         try:
-            output = plain(*args, **kwargs)
+            with contextlib.nullcontext() if self._cover is None else self._cover.evaluating():
+                output = plain(*args, **kwargs)
         finally:
             self._evaluation_health = None
         health.end_step(self._trainer.accelerator, Update.NOT_TRIED, trains=False)
