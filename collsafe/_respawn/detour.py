@@ -23,6 +23,9 @@ __detours__ = True
 
 _PASSED_ON = (Mode.STEP, Mode.ASIDE, Mode.PLAIN)
 
+_MAX_CALLS_BEFORE_LOOP = 100_000
+
+_ENDLESS_SET_UP = f"the program issues over {_MAX_CALLS_BEFORE_LOOP:,} collectives before its loop"
 _SENDS = "the program sends or receives outside a step's forward and backward passes"
 _BACKWARD = "a backward pass talks to other ranks after the step's update, or outside its block"
 _THREAD = "another thread than the loop's talks to other ranks"
@@ -73,6 +76,8 @@ def _answer(member: Member, call: Call) -> Any:
 
 
 def _record(member: Member, call: Call, obstacle: str) -> Any:
+    if member.tape is not None and len(member.tape) >= _MAX_CALLS_BEFORE_LOOP:
+        obstacle = _ENDLESS_SET_UP  # The program may never come to a loop, as if it only serves.
     member.set_up_obstacle = member.set_up_obstacle or obstacle
     if member.set_up_obstacle or member.tape is None:
         return call.issue()

@@ -85,7 +85,6 @@ class Host:
             # now raises the same error by itself.
             return False
         self._is_latest_unbound = True
-        self._member.life.locker.hosts_store.put(True)
         return True
 
     def bind_to_world(self) -> None:

@@ -68,8 +68,6 @@ class Locker:
         """Where the log of departures is. Empty until the rank can be replaced."""
         self.rank = Slot()
         """The rank that the program has given to ``init_process_group``. Set before ``contact``."""
-        self.hosts_store = Slot()
-        """True if the job's store is in this rank's aide."""
         self.preload = Slot()
         """The variables with which the first worker has imported ``torch._dynamo``."""
         self.faults = Slot()

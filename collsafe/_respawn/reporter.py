@@ -31,6 +31,8 @@ class Reporter:
         self.is_over = False
         """Whether the log is known to have ended."""
         self.is_store_lost = False
+        self.refusal = ""
+        """The log's answer to the latest report, if the worker is not replaced."""
 
     def report(self, status: int | None, was_stuck: bool, refusal: str) -> int | None:
         """Tell the peers of the worker's end. Returns the new generation, if it is replaced."""
@@ -43,6 +45,7 @@ class Reporter:
             generation, last = log.post(departure, self.replacements, self._budget)
         except (StoreLost, wire.MalformedRecord):
             return None
+        self.refusal = last.refusal
         if last.refusal:
             return None
         self.replacements = generation

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from collsafe._protocol import timing
 from collsafe._protocol.diagnosis.lost_ranks import describe_status
+from collsafe._protocol.text import printable
 from collsafe._respawn import forking, preload, workers
 from collsafe._respawn.aide import Aide
 from collsafe._respawn.locker import Locker, Stage
@@ -215,13 +216,13 @@ class _Supervisor:
         # A worker that ends on purpose has told its peers why, and they need not hear it twice.
         told_status = None if refusal else status
         generation = self._reporter.report(told_status, self._is_worker_evicted, refusal)
-
-        is_news = told_status is not None and self._locker.contact.get() is not None
-        if generation is None and is_news and self._locker.hosts_store.get():
-            # The store goes with this process, and the peers have yet to read why.
-            deadline = time.monotonic() + timing.HOST_WAIT
-            while not self._ending_signals and time.monotonic() < deadline:
-                self._note_signals(worker, timing.TICK)
+        if not refusal and self._reporter.refusal:
+            # The peers may have found the loss by themselves, and never read the reason.
+            log.error(
+                "collsafe: rank %d is not replaced, since %s.",
+                self._locker.rank.get(),
+                printable(self._reporter.refusal),
+            )
         return generation
 
     # Signals

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import json
 import os
 import signal
@@ -402,3 +403,9 @@ def test_a_bad_value(monkeypatch, capsys, words, variables, message):
         main(["run", *words, "train.py"])
     assert stop.value.code == 2
     assert message in capsys.readouterr().err
+
+
+def test_torch_makes_its_store_with_the_arguments_that_the_host_expects():
+    create = sys.modules["torch.distributed.rendezvous"]._create_c10d_store
+    names = ["hostname", "port", "rank", "world_size", "timeout", "use_libuv"]
+    assert list(inspect.signature(create).parameters) == names
