@@ -35,6 +35,7 @@ MAX_PROBED_RANKS = 8
 _OPS_IN_ANSWER = 64
 """How many of each channel's operations an answer lists, unless the call asks for all."""
 _STORE_IS_SILENT = "its store does not reply"
+_IS_BEING_REPLACED = "it has not come to the meeting that follows the loss of a rank"
 _HAS_NOT_STARTED = "it has not come through init_process_group"
 
 
@@ -199,7 +200,9 @@ class TeamLookout:
         """
         job = self._team.job
         first_machines = [team.machine for team in job.teams[:1]]  # None once all are retired.
-        if job.ambient_timeout and self._team.machine in first_machines:
+        if job.least_timeout:
+            reason = _IS_BEING_REPLACED
+        elif job.ambient_timeout and self._team.machine in first_machines:
             reason = _HAS_NOT_STARTED  # This team is made along with the process group.
         look = self.look()
         if self._offline.is_waiting(look):
