@@ -23,6 +23,7 @@ from collsafe._runtime.block import Block, Failed
 from collsafe._runtime.cpython.unwind import Unwind
 from collsafe._runtime.team import Relayed, Team
 from collsafe._settings import log
+from collsafe._torch import successors
 from collsafe._torch.device import cuda
 from collsafe.errors import RankError
 
@@ -50,6 +51,9 @@ class LastingTeam(Relayed):
         is_in_job = member.job is not None or not member.life.is_newcomer
         if is_in_job and dist.group.WORLD is not None and dist.group.WORLD is self._world():
             group = None if self._group is None else self._group()
+            if group is not None and group is not dist.group.WORLD:
+                # A team is named after its group, and only successors have one name on all ranks.
+                group = successors.in_service(group) or group
             self._latest = current.team_of_job(group, None if group is not None else self.ranks)
         return self._latest
 

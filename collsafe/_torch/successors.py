@@ -6,10 +6,12 @@ group new connections. So each keeps its identity, and its operations are sent t
 
 from __future__ import annotations
 
+import hashlib
 import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -22,7 +24,8 @@ from collsafe._torch import internals
 __protected__ = True
 
 _SEPARATOR = "~"
-"""A successor has the name of its group, then this, and then the number of its generation."""
+"""A successor's name ends with this and the number of its generation."""
+_NAMES_IN_A_GENERATION = 100_000
 
 by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup | None]
 by_group = weakref.WeakKeyDictionary()
@@ -62,16 +65,18 @@ def connect(prefix: str, generation: int, timeout: float, check: Callable[[], No
 
     def make_all() -> None:
         try:
-            for group in groups:
+            for group, name in zip(groups, _names(groups, generation), strict=True):
                 if is_wanted:
-                    made[group] = _make(group, store, generation, timeout, device)
+                    made[group] = _make(group, store, name, timeout)
         except Exception as error:
             errors.append(error)
 
     groups = programs_groups()
-    # While the default group is bound to a device, torch splits new groups off its communicator.
-    device = world.bound_device_id
+    # A newcomer has been started without ``device_id``, and from here on all ranks must act alike.
+    # With one, torch connects each new group at once, and splits it off the aborted communicator.
     world.bound_device_id = None
+    # torch names a new group by this count, in which those that it has split off are missing.
+    distributed_c10d._world.group_count = generation * _NAMES_IN_A_GENERATION
     # Nothing can end Gloo's wait for a peer that dies meanwhile, so it is left to a thread.
     thread = threading.Thread(target=make_all, name="collsafe-connect", daemon=True)
     thread.start()
@@ -81,17 +86,31 @@ def connect(prefix: str, generation: int, timeout: float, check: Callable[[], No
             thread.join(timing.POLL)
     finally:
         is_wanted = False
-        world.bound_device_id = device
         by_group.update(made.copy())
     if errors:
         raise errors[0]
 
 
+def _names(groups: Sequence[dist.ProcessGroup], generation: int) -> list[str]:
+    """The successors' names. A newcomer's groups may have other names than the survivors'.
+
+    A device mesh splits its groups off if the default group has a device, and else makes new ones.
+    """
+    counts: Counter[str] = Counter()
+    names = []
+    for group in groups:
+        ranks = repr(dist.get_process_group_ranks(group)).encode()
+        digest = hashlib.blake2b(ranks, digest_size=6).hexdigest()
+        counts[digest] += 1
+        stem = group.group_name if group is dist.group.WORLD else f"{digest}.{counts[digest]}"
+        names.append(f"{stem}{_SEPARATOR}{generation}")
+    return names
+
+
 def _make(
-    group: dist.ProcessGroup, store: dist.Store, generation: int, timeout: float, device: Any
+    group: dist.ProcessGroup, store: dist.Store, name: Any, timeout: float
 ) -> dist.ProcessGroup:
     ranks = dist.get_process_group_ranks(group)
-    name: Any = f"{group.group_name}{_SEPARATOR}{generation}"
     successor, _ = distributed_c10d._new_process_group_helper(
         group.size(),
         group.rank(),
@@ -101,7 +120,6 @@ def _make(
         name,
         timeout=timedelta(seconds=max(timeout, _timeout_of(group))),
         pg_tag=name,  # Without a tag of its own, a search by ranks could find it.
-        device_id=device,
         group_desc=group.group_desc,
     )
     assert isinstance(successor, dist.ProcessGroup)
