@@ -18,6 +18,10 @@ belongings
 - ``rewinder`` adds what a retry in the midst of a window needs. It takes a ``snapshot`` of the
   ``belongings``, of which ``modules`` has the buffers and attributes. ``leftovers`` and ``rhythm``
   find the loops in which a rewind would not be exact.
-- ``cover`` adds what a replacement needs: the marks, the ``rehearsal``, a newcomer's ``rereading``
-  of the data, the ``handover`` and the ``comparison`` of the model, and the ``tallies``.
+- ``marker`` adds what ``--respawn`` does in a sound run. It leaves the ``marks``, with the step's
+  ``variables``, and ``writes`` tells it whether the step has saved. Its steps are ``givings``.
+- ``cover`` adds what each rank does after a loss: a ``rehearsal``, and the ``handover`` and the
+  ``comparison`` of the model. The ``tallies`` go with it.
+- ``takeover`` adds what only a newcomer does, such as its ``rereading`` of the data. ``stale``
+  notices whether it uses a value that it could not get.
 """

@@ -34,7 +34,7 @@ def course_for(
     if "torch" not in sys.modules or _settings.latest.disable:
         return Course(feed, target, options._replace(restore=(*options.restore, *state)), style)
 
-    from collsafe._course import belongings, cover, rewinder
+    from collsafe._course import belongings, cover, rewinder, takeover
     from collsafe._respawn import member, notices
 
     all_state = (*state, *options.restore)
@@ -43,7 +43,8 @@ def course_for(
         options = options._replace(restore=(*options.restore, *untrained))
     worker = member.member
     if worker is not None and worker.is_setting_up and len(team.ranks) > 1:
-        return cover.Cover(feed, target, options, style, all_state, worker)
+        kind = takeover.Takeover if worker.life.is_newcomer else cover.Cover
+        return kind(feed, target, options, style, all_state, worker)
 
     is_asked = _run_options.RESPAWN.text().lower() not in ("", *_settings.OFF)
     is_first = len(team.ranks) > 1 and team.rank == team.ranks[0]

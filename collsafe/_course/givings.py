@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
-
-import torch
 
 from collsafe._course.course import Giving
 from collsafe._course.rehearsal import Rehearsal
@@ -24,12 +20,9 @@ from collsafe._respawn import team
 from collsafe._respawn.member import GivenUp, Member
 from collsafe._runtime import contacts
 from collsafe._runtime.cpython import frames
-from collsafe._torch import survey
 from collsafe.errors import RankError
 
 __protected__ = True
-
-_MAX_SCALARS = 64
 
 
 class CoveredGiving(Giving):
@@ -47,7 +40,10 @@ class CoveredGiving(Giving):
         super().__init__(entry, go, batch)
         self._member = member
         self._begin_rehearsal = begin_rehearsal
-        self._caller: FrameType | None = None
+        self.caller: FrameType | None = None
+        """The frame of the ``with`` statement, while that is open."""
+        self.variables_at_entry: dict[str, object] = {}
+        """That frame's, if this is a rehearsal."""
         self.rehearsal: Rehearsal | None = None
         self.update_count = 0
         """How many of its updates stand."""
@@ -59,7 +55,12 @@ class CoveredGiving(Giving):
 
     @property
     def is_open(self) -> bool:
-        return self._caller is not None
+        return self.caller is not None
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether its block is over, be it with an error that the program has caught."""
+        return self.outcome is not None or (not self.is_open and self.go.block.decision is not None)
 
     @property
     def is_rehearsing(self) -> bool:
@@ -76,7 +77,9 @@ class CoveredGiving(Giving):
                 self.rehearsal.end()
             member.end_step()
             raise
-        self._caller = caller
+        self.caller = caller
+        if self.rehearsal is not None:
+            self.variables_at_entry = frames.variables(caller)
         if member.open_blocks:
             member.step_block = member.open_blocks[-1]
         return batch
@@ -90,7 +93,8 @@ class CoveredGiving(Giving):
             self._note_loss()
             return True
         finally:
-            self._caller = None
+            self.caller = None
+            self.variables_at_entry = {}
             self._member.end_step()
             del error  # This frame joins the traceback, and must not form a cycle with it.
 
@@ -132,22 +136,6 @@ class CoveredGiving(Giving):
         self._step.error = _error_for(loss)
         # The loop must not take this for a turn without training. No rank's batch is to blame.
         contacts.announce_failure(Verdict(), is_retried=False)
-
-    def scalars(self) -> dict[tuple[str, str], torch.Tensor]:
-        """The step's tensors of one element, such as the loss, which it may yet report.
-
-        They are the variables of the user's functions between the block and this call, by the
-        names of function and variable.
-        """
-        found = {}
-        for frame in frames.walk(sys._getframe()):
-            variables = frames.variables(frame) if frames.is_users(frame) else {}
-            for name, value in variables.items():
-                if type(value) is torch.Tensor and value.ndim == 0 and survey.is_plain(value):
-                    found[frame.f_code.co_name, name] = value
-            if frame is self._caller:
-                break
-        return dict(itertools.islice(found.items(), _MAX_SCALARS))
 
 
 def _error_for(loss: Verdict) -> RankError:

@@ -96,13 +96,25 @@ def receive_large(link: Link, things: Mapping[str, Frozen]) -> None:
         frozen = things.get(name)
         own_forms = [] if frozen is None else frozen.forms
         fits = [form[:2] for form in forms] == [form[:2] for form in own_forms]
-        if frozen is not None and fits:
-            frozen.tensors = [form.empty(form.device) for form in own_forms]
-            rooms = iter(frozen.tensors)
-        else:
-            rooms = (form.empty("cpu") for form in forms)
+        if frozen is None or not (fits and frozen.is_large):
+            for form in forms:
+                link.receive_into(form.empty("cpu"))
+            continue
+        rooms = [form.empty(form.device) for form in own_forms]
         for room in rooms:
             link.receive_into(room)
+        frozen.supply(rooms)
+
+
+def caveats_of_large(things: Mapping[str, Frozen]) -> list[str]:
+    """After ``receive_large``: a clause for each thing that is not as the lost rank had it."""
+    caveats = []
+    for name, frozen in things.items():
+        if frozen.lacks_tensors:
+            caveats.append(f"no other rank has a copy of {name}, which begins afresh")
+        elif frozen.has_other_tensors:
+            caveats.append(f"it has got {name} from a rank on which the values are different")
+    return caveats
 
 
 # Any nest of plain values, tensors and NumPy's numbers

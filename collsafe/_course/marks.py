@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from collsafe._course import handover
 from collsafe._course.rereading import Trail
 from collsafe._course.rewinder import Start
 from collsafe._course.snapshot import Snapshot
@@ -25,8 +26,8 @@ class Update:
     number: int
     """Which of the step's updates it is, from 1."""
     try_number: int
-    scalars: Frozen
-    """The tensors of one element among the loop's variables, such as the loss, by name."""
+    variables: Frozen
+    """The numbers and small tensors that the step has computed, such as the loss."""
     before_block: Tape
     """What the loop's code has got from its peers before it entered the step's block."""
     has_written_files: bool
@@ -60,9 +61,7 @@ class Mark:
             )
         if gap_in_tape:
             caveats.append(f"the result of the collective at {gap_in_tape} was too large to keep")
-        for name, frozen in self.snapshot.things.items():
-            if frozen.lacks_tensors:
-                caveats.append(f"no other rank has a copy of {name}, which begins afresh")
+        caveats += handover.caveats_of_large(self.snapshot.things)
         if self.start.has_idle_gradients and self.update is None:
             caveats.append("the gradients of an optimizer that had not stepped were dropped")
         return caveats

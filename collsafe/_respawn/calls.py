@@ -30,11 +30,19 @@ class Route(NamedTuple):
     """The tap's."""
     layout: Layout
     group_index: int
+    async_index: int | None
+    """Where the argument is that says whether the caller waits. Not every torch has one."""
 
     @classmethod
     def of(cls, operator: internals.Operator, kernel: Kernel) -> Route:
         names = operator.argument_names
-        return cls(operator, kernel, Layout(operator.name, names), names.index("process_group"))
+        layout = Layout(operator.name, names)
+        async_index = names.index("async_op") if "async_op" in names else None
+        return cls(operator, kernel, layout, names.index("process_group"), async_index)
+
+    def may_be_async(self, args: Sequence[Any]) -> bool:
+        index = self.async_index
+        return index is None or index >= len(args) or bool(args[index])
 
     def redirected(self, args: Sequence[Any]) -> Sequence[Any]:
         """The arguments, with the group's successor in place of the group if it has one."""
@@ -69,8 +77,7 @@ class Call:
     def issue_and_await(self) -> Any:
         """Returns once the result is there, also on a device."""
         result = self.issue()
-        boxed = result[-1] if isinstance(result, tuple) else result
-        work = internals.unbox_work(boxed) if isinstance(boxed, torch.ScriptObject) else None
+        work = work_in(result)
         if work is not None:
             work.wait()
         device = self.request().device
@@ -134,6 +141,12 @@ class _Room:
     """Stands for a tensor that the operation only writes."""
 
     form: Form
+
+
+def work_in(result: Any) -> dist.Work | None:
+    """The work among what an operator has returned, if it has one."""
+    boxed = result[-1] if isinstance(result, tuple) else result
+    return internals.unbox_work(boxed) if isinstance(boxed, torch.ScriptObject) else None
 
 
 def is_repeatable(request: Request) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from collsafe._respawn import calls
 from collsafe._respawn.calls import Call, Route
-from collsafe._respawn.frozen import size_of
+from collsafe._respawn.frozen import MAX_RESULT_BYTES, size_of
 from collsafe._respawn.member import Member, Mode
 from collsafe._respawn.tape import OffTape
 from collsafe._runtime.cpython import frames
@@ -21,7 +21,7 @@ __protected__ = True
 __may_wait_for_device__ = True
 __detours__ = True
 
-_PASSED_ON = (Mode.STEP, Mode.ASIDE, Mode.PLAIN)
+_PASSED_ON = (Mode.ASIDE, Mode.PLAIN)
 
 _MAX_CALLS_BEFORE_LOOP = 100_000
 
@@ -37,6 +37,11 @@ def make_kernel(member: Member, operator: internals.Operator, kernel: tap.Kernel
     def detour(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         if member.mode in _PASSED_ON or keyset.has(internals.META_KEY):
             return kernel(keyset, *route.redirected(args), **kwargs)
+        if member.mode is Mode.STEP:
+            result = kernel(keyset, *route.redirected(args), **kwargs)
+            if route.may_be_async(args) and not internals.in_backward():
+                _note_pending(member, Call(route, keyset, args, kwargs), result)
+            return result
         call = Call(route, keyset, args, kwargs)
         if member.mode is Mode.ALONE:
             return _answer(member, call)
@@ -50,6 +55,17 @@ def make_kernel(member: Member, operator: internals.Operator, kernel: tap.Kernel
         return _hold(member, call, may_wait=not obstacle)
 
     return detour
+
+
+def _note_pending(member: Member, call: Call, result: Any) -> None:
+    """A step may start to reduce its loss before its update, and wait for that only after it."""
+    request = call.request()
+    is_loops = threading.get_ident() == member.thread_ident
+    # A work keeps its tensors alive, so it is kept only if they are small.
+    if is_loops and calls.is_repeatable(request) and size_of(request.written) <= MAX_RESULT_BYTES:
+        work = calls.work_in(result)
+        if work is not None:
+            member.pending_works.append(work)
 
 
 def _obstacle(member: Member, call: Call) -> str:

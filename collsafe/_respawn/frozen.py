@@ -20,6 +20,12 @@ __may_wait_for_device__ = True
 
 MAX_OWN_BYTES = 4 * 2**20
 """Larger values are not left in the locker in each step. A newcomer takes them from a peer."""
+MAX_RESULT_BYTES = 256 * 1024
+"""How much of the tensors that a step has computed goes there before an update."""
+_MAX_OWN_BYTES_OF_LARGE = 2**20
+"""The smallest tensors of a larger value go there all the same. An average's buffers are among
+them, which differ from rank to rank."""
+_WORD_BYTES = 4
 
 
 class Form(NamedTuple):
@@ -51,8 +57,13 @@ class Frozen:
         self._data = file.getvalue()
         self._forms: list[Form] | None = None
         self._values: bytes | None = None
-        """The bytes of the tensors, once they have been read for the locker."""
+        """The bytes of the tensors, once they have been read for the locker.
+
+        Of a large value it has the smallest tensors, and a checksum in place of each other one.
+        """
         self.is_large = not is_own and size_of(self.tensors) > MAX_OWN_BYTES
+        self.has_other_tensors = False
+        """Whether those that were supplied differ from the ones that it had."""
 
     @property
     def forms(self) -> list[Form]:
@@ -63,11 +74,25 @@ class Frozen:
     @property
     def lacks_tensors(self) -> bool:
         """Whether it has come out of the locker without them, and nobody has supplied them yet."""
-        return self._values is None and len(self.tensors) != len(self.forms)
+        return self.is_large and not self.tensors
+
+    def supply(self, tensors: list[torch.Tensor]) -> None:
+        """Complete a large value that has come out of the locker, with a peer's tensors."""
+        assert self._values is not None
+        stand_ins = _stand_ins(tensors)
+        kept = _from_bytes(self._values, list(map(Form.of, stand_ins)))
+        self.tensors = []
+        self.has_other_tensors = False
+        for tensor, stand_in, own in zip(tensors, stand_ins, kept, strict=True):
+            if stand_in is tensor:
+                self.tensors.append(own)
+            else:
+                self.tensors.append(tensor)
+                self.has_other_tensors |= not torch.equal(stand_in, own)
 
     def thaw(self, like: Sequence[torch.Tensor] = ()) -> Any:
         """A new copy of the value. A shard becomes a DTensor again if ``like`` has one there."""
-        if self._values is not None and len(self.tensors) != len(self.forms):
+        if self._values is not None and not (self.tensors or self.is_large):
             self.tensors = _from_bytes(self._values, self.forms)
         copies = [tensor.clone() for tensor in self.tensors]
         for index, (shard, model) in enumerate(zip(copies, like, strict=False)):
@@ -81,14 +106,28 @@ class Frozen:
         return copy.copy(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._values is None and not self.is_large:
-            self._values = _to_bytes(self.tensors)
+        if self._values is None:
+            self._values = _to_bytes(_stand_ins(self.tensors) if self.is_large else self.tensors)
         return {**vars(self), "_forms": self.forms, "tensors": []}
 
 
 def size_of(tensors: Sequence[torch.Tensor]) -> int:
     """The bytes that this rank holds of the tensors."""
     return sum(survey.local_shard(tensor).nbytes for tensor in tensors)
+
+
+def _stand_ins(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """For each tensor of a large value: itself if it is among the smallest, or else a checksum."""
+    sizes = [size_of([tensor]) for tensor in tensors]
+    stand_ins = list(tensors)
+    total = 0
+    for index in sorted(range(len(tensors)), key=sizes.__getitem__):
+        total += sizes[index]
+        if total > _MAX_OWN_BYTES_OF_LARGE:
+            row = as_bytes(tensors[index])
+            words = row if sizes[index] % _WORD_BYTES else row.view(torch.int32)
+            stand_ins[index] = words.sum(dtype=torch.int32)
+    return stand_ins
 
 
 class _Pickler(pickle.Pickler):

@@ -8,6 +8,7 @@ import os
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn
 
@@ -30,6 +31,8 @@ from collsafe._store.sockets import SocketSystem
 from collsafe._torch import successors
 
 __protected__ = True
+
+_MAX_PENDING_WORKS = 64
 
 
 class Mode(enum.Enum):
@@ -106,6 +109,8 @@ class Member:
         self.open_blocks: list[OpenBlock] = []
         self.step_block: OpenBlock | None = None
         self.has_step_passed = False
+        self.pending_works: deque[dist.Work] = deque(maxlen=_MAX_PENDING_WORKS)
+        """The step's small collectives that the program may not have waited for yet."""
         self.serial = 0
         """How many marks have been confirmed."""
         self.stretch = Stretch(())
@@ -158,14 +163,21 @@ class Member:
 
     def begin_step(self, is_rehearsal: bool) -> None:
         self.has_step_passed = False
+        self.pending_works.clear()
         self.tape = None
         if is_rehearsal:
             self.mode = Mode.ALONE
         elif self.mode is Mode.HELD:
             self.mode = Mode.STEP
 
+    def await_pending_works(self) -> None:
+        """Before an update's mark: it must hold their results, and nobody would repeat them."""
+        while self.pending_works:
+            self.pending_works.popleft().wait()
+
     def end_step(self) -> None:
         self.step_block = None
+        self.pending_works.clear()
         if self.mode is not Mode.PLAIN:
             self.mode = Mode.HELD
 
@@ -304,11 +316,16 @@ class Member:
     def give_up_as_newcomer(self, reason: str) -> NoReturn:
         """End this process at once. Its program must not go on, or save, with what it has."""
         log.error("collsafe: a new process cannot take the place of a lost rank, since %s.", reason)
-        if self.members is not None:
-            self.members.refuse(reason, status=1)
-        # A second newcomer would fare no better. Its supervisor tells the peers, if this has not.
-        self.life.locker.farewell.put(reason)
-        os._exit(1)
+        refusal = f"its new process has given up, as {reason}"
+        # A second newcomer would fare no better. Its supervisor tells the peers, if this does not.
+        self.life.locker.farewell.put(refusal)
+        try:
+            job = self.job
+            if self.members is not None and self.members.refuse(refusal, status=1) and job:
+                # The refusal ends the job with its reason, unless the peers see this death first.
+                job.has_ended.wait(timing.ANNOUNCE_WAIT)
+        finally:
+            os._exit(1)
 
 
 member: Member | None = None

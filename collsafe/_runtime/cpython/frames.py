@@ -6,6 +6,7 @@ standard library, to collsafe, or to one of the training libraries that collsafe
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import inspect
 import os
@@ -93,6 +94,15 @@ def variables(frame: FrameType) -> dict[str, object]:
     if is_snapshot:
         frame_locals.clear()
     return values
+
+
+def set_variable(frame: FrameType, name: str, value: object) -> None:
+    """Assign to one of the frame's local variables. The frame must be of this thread."""
+    frame_locals = frame.f_locals
+    frame_locals[name] = value
+    if type(frame_locals) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        frame_locals.clear()
 
 
 # Which code is the user's
