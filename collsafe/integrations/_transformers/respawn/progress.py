@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers.trainer_callback import ExportableState
 
+from collsafe._course import handover
 from collsafe._course.batches import print_of
 from collsafe._course.belongings import Belongings
 from collsafe._course.snapshot import Snapshot, Snapshots
@@ -44,8 +45,6 @@ class Stage:
     """What is of this rank alone, however large."""
     pages: list[Frozen]
     """The older entries of the log history."""
-    prints: dict[str, int]
-    """Of the things that a newcomer takes from a peer, since the peer's may be different."""
 
 
 class Progress:
@@ -115,10 +114,7 @@ class Progress:
             "failures": vars(loop_of(trainer.accelerator, trainer.accelerator).failures),
             "guard": self._guard.memory(),
         }
-        snapshot = self.snapshots.take()
-        large = {name: frozen for name, frozen in snapshot.things.items() if frozen.is_large}
-        prints = {name: _print_of(frozen.tensors) for name, frozen in large.items()}
-        return Stage(snapshot, Frozen(own, is_own=True), self._pages[:], prints)
+        return Stage(self.snapshots.take(), Frozen(own, is_own=True), self._pages[:])
 
     @property
     def _present_callbacks(self) -> list[object]:
@@ -162,11 +158,7 @@ class Progress:
 
     def caveats(self, stage: Stage) -> list[str]:
         """For a newcomer, after ``put``: what it lacks of its predecessor's."""
-        caveats = [
-            f"no other rank has an equal copy of {name}"
-            for name, print_ in stage.prints.items()
-            if _print_of(stage.snapshot.things[name].tensors) != print_
-        ]
+        caveats = handover.caveats_of_large(stage.snapshot.things)
         for attributes in (self._of_trainer, *self._shared.values()):
             caveats += [f"{name} could not be copied" for name in attributes.lacking]
         if self._lacks_callback:
