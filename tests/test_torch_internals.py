@@ -42,8 +42,12 @@ def test_the_splits_of_an_all_to_all_are_found_by_their_names():
 
 
 def test_redispatch_only_passes_its_call_on():
-    operator = next(internals.c10d_operators())
-    assert names_used_by(type(operator.overload).redispatch) == ("_handle", "redispatch_boxed")
+    for operator in internals.c10d_operators():
+        names = names_used_by(type(operator.overload).redispatch)
+        assert names[-2:] == ("_handle", "redispatch_boxed")
+        # torch 2.16 first tries a dispatcher in Python, for an operator that has been given one.
+        assert names[:-2] in [(), ("_pyobj_dispatcher", "redispatch")]
+        assert getattr(operator.overload, "_pyobj_dispatcher", None) is None
 
 
 def test_names_that_are_looked_for_on_the_stack():

@@ -64,7 +64,7 @@ def c10d_operators() -> Iterator[Operator]:
 
 
 def redispatcher_of(operator: Operator) -> Callable[..., Any]:
-    """Return what the operator's ``redispatch`` calls, which saves a Python call each time."""
+    """Return the C++ behind the operator's ``redispatch``, which saves a Python call each time."""
     return operator.overload._handle.redispatch_boxed  # type: ignore[no-any-return]
 
 

@@ -16,16 +16,19 @@ from torch import nn
 import collsafe
 from benchmarks import collective_calls
 from collsafe._torch.device import devices
-from collsafe._torch.tap import calls, streams, tap
+from collsafe._torch.tap import calls, routes, streams, tap
 
 from ..contract.accelerators import on_device
 from ..contract.wires import device, on_ranks
 
 MOST_CALLS = {
-    "cpu": {"inside a block": 27, "outside blocks": 22},
-    "sim": {"inside a block": 32, "outside blocks": 27},
+    "cpu": {"inside a block": 29, "outside blocks": 24},
+    "sim": {"inside a block": 34, "outside blocks": 29},
 }
-"""What ``python -m benchmarks collective_calls`` gives. Raise them only on purpose."""
+"""Two above what ``python -m benchmarks collective_calls`` gives. Raise them only on purpose.
+
+The counts differ between versions: torch 2.16 has one more argument to look at, for example.
+"""
 
 
 def recorded():
@@ -123,6 +126,20 @@ def test_a_route_keeps_no_process_group_alive():
     del group
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.ranks(2)
+def test_shapes_that_never_repeat_leave_a_bounded_number_of_tensors_described(monkeypatch):
+    assert dist.get_world_size() == 2
+    monkeypatch.setattr(tap, "_MAX_SIZE_OF_ROUTES", 30)
+    for length in range(1, 26):
+        with collsafe.agree_raise():
+            dist.all_gather([torch.ones(length), torch.ones(length)], torch.ones(length))
+    gc.collect()
+    kept = [found for found in gc.get_objects() if type(found) is routes.Route]
+    gathers = [route for route in kept if route.call.kind == "allgather_"]
+    assert {route.size for route in gathers} == {4}
+    assert len(gathers) <= 8
 
 
 @on_device()

@@ -53,6 +53,13 @@ class Route:
     queued_on: torch.device | None = None
     """The device on whose stream the operation will run. None if it runs on the host."""
 
+    @property
+    def size(self) -> int:
+        """A measure of its memory: one for itself, and one for each tensor and each split."""
+        call = self.call
+        parts = (call.inputs, call.outputs, call.input_splits, call.output_splits)
+        return 1 + sum(map(len, parts))
+
 
 def trace(
     layout: Layout, args: Sequence[Any], group: Group, process_group: dist.ProcessGroup

@@ -40,8 +40,11 @@ __issues_collectives__ = True
 
 _OPERATORS_THAT_DDP_ACTS_ON = ("broadcast_", "allgather_")
 """DDP's C++ issues these, waits for them and uses their results, all without running Python."""
-_MAX_ROUTES = 4096
-"""How many routes are kept for each operator. Shapes that follow the data may never repeat."""
+_MAX_SIZE_OF_ROUTES = 20_000
+"""Bounds the routes that are kept for each operator. Shapes that follow the data may never repeat.
+
+Their number would be no bound, since a gather or an all-to-all has a tensor for each rank.
+"""
 
 
 class Observer(Protocol):
@@ -137,18 +140,22 @@ def _make_kernel(operator: internals.Operator) -> Callable[..., Any]:
     group_index = operator.argument_names.index("process_group")
     ddp_may_act_on_it = name in _OPERATORS_THAT_DDP_ACTS_ON
     known_routes: dict[tuple[Group | None, Hashable], Route] = {}
+    size_of_routes = 0
 
     def learn_route(
         args: tuple[Any, ...], process_group: dist.ProcessGroup, outline: Hashable | None
     ) -> Route:
+        nonlocal size_of_routes
         if name not in KNOWN_OPERATORS:
             _warn_of_unknown_operator(name)
         group = groups.describe(process_group)
         route = routes.trace(layout, args, group, process_group)
         if outline is not None and group.ranks:
-            if len(known_routes) >= _MAX_ROUTES:
+            if size_of_routes >= _MAX_SIZE_OF_ROUTES:
                 known_routes.clear()
+                size_of_routes = 0
             known_routes[group, outline] = route
+            size_of_routes += route.size
         return route
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
