@@ -136,6 +136,8 @@ WORD_WAIT = 20.0
 """How long a paused job waits for a supervisor to report a death, which may follow a core dump."""
 PAUSED_OUTCOME_WAIT = 20.0
 """Replaces ``OUTCOME_WAIT`` if the job only pauses. It can go on only if no vote was split."""
+ASYNC_WAIT = 3.0
+"""How long a collective with ``async_op`` is awaited, so that it could be repeated."""
 NEWCOMER_WAIT = 120.0
 """The least time that ranks wait for a newcomer, beyond twice what their own start has taken."""
 

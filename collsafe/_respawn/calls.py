@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,8 +12,11 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
+from collsafe._protocol import timing
 from collsafe._protocol.ops import NOBODY
 from collsafe._respawn.frozen import Form
+from collsafe._runtime.cpython import frames
+from collsafe._runtime.cpython.module_marks import Mark, has_mark
 from collsafe._torch import internals, successors
 from collsafe._torch.device import transfers
 from collsafe._torch.tap.calls import Layout, Request
@@ -54,6 +59,35 @@ class Route(NamedTuple):
         return (*args[: self.group_index], successor.boxed(), *args[self.group_index + 1 :])
 
 
+class LeftOpen(Exception):
+    """The program has asked not to wait for an operation, and that does not finish by itself.
+
+    Its peers may first need something else of this rank, so a longer wait could be a deadlock.
+    """
+
+    def __init__(self, result: Any) -> None:
+        self.result = result
+
+
+def _is_asked_to_be_async() -> bool:
+    """Whether a function of ``torch.distributed`` that was given ``async_op`` makes this call."""
+    for frame in frames.walk(sys._getframe()):
+        if frames.module_of(frame) == internals.PYTHON_API:
+            return bool(frames.variables(frame).get("async_op"))
+        if frames.is_users(frame) or has_mark(frame, Mark.REPEATS_COLLECTIVES):
+            break
+    return False
+
+
+def _finishes_soon(work: dist.Work) -> bool:
+    deadline = time.monotonic() + timing.ASYNC_WAIT
+    while not work.is_completed():  # This polls, since a wait that times out breaks the group.
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(timing.SOON)
+    return True
+
+
 @dataclass(frozen=True)
 class Call:
     """A call as the program has made it."""
@@ -75,10 +109,12 @@ class Call:
         return self.route.kernel(self.keyset, *self.route.redirected(self.args), **self.kwargs)
 
     def issue_and_await(self) -> Any:
-        """Returns once the result is there, also on a device."""
+        """Returns once the result is there, also on a device. It may raise ``LeftOpen``."""
         result = self.issue()
         work = work_in(result)
         if work is not None:
+            if _is_asked_to_be_async() and not _finishes_soon(work):
+                raise LeftOpen(result)
             work.wait()
         device = self.request().device
         if device is not None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from collsafe._respawn import calls
-from collsafe._respawn.calls import Call, Route
+from collsafe._respawn.calls import Call, LeftOpen, Route
 from collsafe._respawn.frozen import MAX_RESULT_BYTES, size_of
 from collsafe._respawn.member import Member, Mode
 from collsafe._respawn.tape import OffTape
@@ -28,6 +28,7 @@ _MAX_CALLS_BEFORE_LOOP = 100_000
 _ENDLESS_SET_UP = f"the program issues over {_MAX_CALLS_BEFORE_LOOP:,} collectives before its loop"
 _SENDS = "the program sends or receives outside a step's forward and backward passes"
 _BACKWARD = "a backward pass talks to other ranks after the step's update, or outside its block"
+_LEFT_OPEN = "a collective with async_op=True stays open for long, outside a step's passes"
 _THREAD = "another thread than the loop's talks to other ranks"
 
 
@@ -97,7 +98,11 @@ def _record(member: Member, call: Call, obstacle: str) -> Any:
     member.set_up_obstacle = member.set_up_obstacle or obstacle
     if member.set_up_obstacle or member.tape is None:
         return call.issue()
-    result = call.issue_and_await()
+    try:
+        result = call.issue_and_await()
+    except LeftOpen as left_open:
+        member.set_up_obstacle = _LEFT_OPEN
+        return left_open.result
     member.tape.record(call)
     return result
 
@@ -112,6 +117,10 @@ def _hold(member: Member, call: Call, may_wait: bool) -> Any:
             # On a device an abort ends the wait as if all were well.
             if not (member.is_paused and may_wait):
                 break
+        except LeftOpen as left_open:
+            member.spoil(_LEFT_OPEN)
+            member.on_obstacle(_LEFT_OPEN)
+            return left_open.result
         except BaseException as error:
             if threading.get_ident() != member.thread_ident or not member.is_loss(error):
                 member.spoil("a collective has failed")

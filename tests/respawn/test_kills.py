@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.multiproc.support import write_script
 from tests.respawn import jobs
 
 # Each is RANK:INDEX:PLACE. An epoch has 7 batches, and an evaluation follows every fourth.
@@ -88,3 +89,28 @@ def test_the_simulated_device(tmp_path):
     check(
         tmp_path, ["1:1:backward", "0:3:update", "1:7:evaluation0"], ranks=2, device="sim", epochs=2
     )
+
+
+CROSSED = """
+    import sys, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    groups = [dist.new_group(), dist.new_group()]
+    if dist.get_rank():
+        groups.reverse()
+    tensors = [torch.ones(1), torch.ones(1)]
+    pairs = zip(tensors, groups)
+    works = [dist.all_reduce(tensor, group=group, async_op=True) for tensor, group in pairs]
+    for work in works:
+        work.wait()
+    sys.stdout.write(f"sums {[int(tensor) for tensor in tensors]}")
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_asynchronous_collectives_in_crossed_order_do_not_hang(tmp_path):
+    script = write_script(tmp_path, CROSSED)
+    with jobs.Job(tmp_path, "--respawn", 1, script, ranks=2) as job:
+        ended = job.wait(60)
+    assert ended.statuses == [0, 0], ended.output
+    assert ended.output.count("sums [2, 2]") == 2

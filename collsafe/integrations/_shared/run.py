@@ -15,7 +15,7 @@ from collsafe._recovery.block import StepBlock
 from collsafe._recovery.exchange import add_up, team_of
 from collsafe._recovery.rescuer import Rescuer
 from collsafe._recovery.saving import SaveStatus
-from collsafe._runtime import journal
+from collsafe._runtime import journal, succession
 from collsafe._runtime.signals import HeldSignals
 from collsafe._settings import log
 from collsafe.integrations._shared.options import Options
@@ -83,6 +83,8 @@ class Run:
         own: dict[Key, float] = {
             int(number): secrets.randbits(32) for number in self._signals.received
         }
+        if succession.replacement is not None:
+            own = {}  # A newcomer may be repeating an exchange on which its peers have acted.
         team = team_of(target)
         received = add_up(team, "stop_on", lambda: own, self._options.seconds, is_rare=True)
         if not received:

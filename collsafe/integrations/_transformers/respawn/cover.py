@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from collsafe._course import comparison, handover
+from collsafe._course.tallies import Tallies
 from collsafe._protocol.messages import Verdict
 from collsafe._recovery import rechecks, skips
 from collsafe._recovery.exchange import add_up, team_of
@@ -538,7 +539,7 @@ class Cover(LoopObserver):
         assert mark is not None
         handover.send_model(link, self._progress.belongings)
         handover.send_large(link, mark.stage.snapshot.things)
-        link.send_json(_count_updates())
+        link.send_json(Tallies().read())
         if mark.is_update:
             assert self._after_update is not None
             handover.send_value(link, self._after_update.thaw())
@@ -548,7 +549,7 @@ class Cover(LoopObserver):
         belongings = self._progress.belongings
         handover.receive_model(link, belongings)
         handover.receive_large(link, mark.stage.snapshot.things)
-        _set_updates(link.receive_json(), belongings.optimizers[0])
+        Tallies().take_over(link.receive_json(), belongings.optimizers, to_rehearse=0)
         if mark.is_update:
             after = handover.receive_value(link, belongings.device, ())
             self._after_update = Frozen(after, is_own=True)
@@ -625,20 +626,3 @@ class Cover(LoopObserver):
             arrival.caveats.append(f"the result of the collective at {gap} was too large to keep")
         arrival.caveats += self._progress.caveats(mark.stage)
         self._arrival = arrival
-
-
-def _count_updates() -> list[list[int]]:
-    """For each block around the run: its count of updates, and that of its rescue."""
-    return [
-        [step.update_counts[step.team.ranks], 0 if step.keeper is None else step.keeper.updates]
-        for step in tracker.thread.open_steps
-    ]
-
-
-def _set_updates(counts: list[list[int]], optimizer: object) -> None:
-    """Otherwise a later failure would find that the ranks have not all taken the same updates."""
-    for step, (in_block, in_rescue) in zip(tracker.thread.open_steps, counts, strict=False):
-        step.update_counts[step.team.ranks] = in_block
-        if step.keeper is not None:
-            step.keeper.updates = in_rescue
-    tracker.history.note_update(optimizer)  # The new weights are no change by hand.
