@@ -14,5 +14,8 @@ Trainer goes through the step with no batches and no callbacks, as far as that u
   carries from step to step.
 - ``reading`` follows the loader, and brings a newcomer's to the same place.
 - ``limits`` says which trainers cannot be covered.
-- ``cover`` leaves the marks, and takes over at one.
+- ``marks`` leaves a mark and goes back to one, and ``update`` has that of the update.
+- ``newcomer`` catches up and takes over. ``meetings`` gives it the model, and compares replicas.
+- ``epochs`` runs Trainer's loop, and enters it again.
+- ``cover`` hands Trainer's calls to these. It is all that the guard sees.
 """
