@@ -38,13 +38,14 @@ SOME_PLACES = ["1:0:updated", "0:1:backward1", "1:4:forward0", "0:5:evaluation",
 def train(folder, *flags, ranks=2, **plan):
     folder.mkdir(exist_ok=True)
     argument = json.dumps({"folder": str(folder), **plan})
-    with jobs.Job(folder, *flags, SCRIPT, argument, ranks=ranks, preload=PRELOAD) as job:
+    preload = ("trl.trainer.sft_trainer",) if plan.get("lora") else PRELOAD
+    with jobs.Job(folder, *flags, SCRIPT, argument, ranks=ranks, preload=preload) as job:
         return job.wait(150)
 
 
 def check(tmp_path, kills, ranks=2, flags=(), respawn=("--respawn", 50), **plan):
     """Returns the output. A skip or a retry changes the run, so the undisturbed one has those."""
-    errors = [kill for kill in kills if kill.count(":") == 3]
+    errors = [kill for kill in kills if kill.endswith((":bad", ":oom"))]
     plain = train(tmp_path / "plain", *flags, ranks=ranks, kills=errors, **plan)
     assert plain.statuses == [0] * ranks, plain.output
     disturbed = train(tmp_path / "disturbed", *flags, *respawn, ranks=ranks, kills=kills, **plan)
@@ -64,6 +65,49 @@ def check(tmp_path, kills, ranks=2, flags=(), respawn=("--respawn", 50), **plan)
 
 def test_a_step_and_a_checkpoint_are_cut_short(tmp_path):
     check(tmp_path, ["1:1:backward1", "0:5:save"], arguments={"num_train_epochs": 2})
+
+
+@pytest.mark.slow
+def test_the_only_checkpoint_stays_whole(tmp_path):
+    kills = ["0:5:saved", "0:5:second save", "1:7:forward0", "0:8:rotation"]
+    # The newest checkpoint is the best, so that no other is kept.
+    check(tmp_path, kills, arguments={"save_total_limit": 1, "metric_for_best_model": "step"})
+
+
+@pytest.mark.slow
+def test_lora_with_trl_stops_early_and_loads_the_best_model(tmp_path):
+    pytest.importorskip("trl")
+    pytest.importorskip("peft")
+    kills = ["1:1:forward1", "0:5:evaluation", "0:8:rotation", "0:8:saved"]
+    respawn = ("--respawn", 9, "--journal", tmp_path / "journal")
+    arguments = {"load_best_model_at_end": True}
+    check(tmp_path, kills, respawn=respawn, lora=True, patience=2, arguments=arguments)
+
+    assert jobs.outcome(tmp_path / "disturbed")["result 0", "steps"] == "9"
+    texts = [file.read_text() for file in tmp_path.glob("journal/*.jsonl")]
+    kinds = [json.loads(line).get("kind") for text in texts for line in text.splitlines()]
+    assert kinds.count("replacement") == 3  # The last two deaths fall into one.
+
+
+@pytest.mark.slow
+def test_a_stuck_rank_is_replaced_and_its_newcomer_stops_on_a_signal(tmp_path):
+    flags = ("--respawn", 9, "--timeout", 10, "--stop-on", "SIGUSR1")
+    kills = ["0:1:forward1:stuck", "0:3:step_end", "0:4:forward0:signal"]
+    ended = train(tmp_path / "ended", *flags, kills=kills, arguments={"save_steps": 300})
+    assert ended.output.count("has been replaced") == 2, ended.output
+    assert "stop after step 5" in ended.output, ended.output
+
+    assert train(tmp_path / "plain", stop_at=5, arguments={"save_steps": 5}).statuses == [0, 0]
+    for name in ("model.safetensors", "scheduler.pt"):
+        file = Path("checkpoints", "checkpoint-5", name)
+        assert (tmp_path / "ended" / file).read_bytes() == (tmp_path / "plain" / file).read_bytes()
+
+
+@pytest.mark.slow
+def test_a_newcomer_that_drifts_ends_the_job(tmp_path):
+    ended = train(tmp_path, "--respawn", 9, kills=["1:3:step_end"], drifts=True)
+    assert 0 not in ended.statuses, ended.output
+    assert "its weights have come apart" in ended.output
 
 
 CASES = {

@@ -19,6 +19,7 @@ class Callback:
         self.counts = collections.Counter()
         self.texts = [str(number) * 1000 for number in range(1000)]
         self.lock = None
+        self.locks = []
 
 
 def through_locker(attributes):
@@ -31,6 +32,7 @@ def test_data_go_into_the_objects_that_are_there_and_the_rest_is_named():
     old.losses.append(torch.tensor(2.0))
     old.counts["steps"] = 3
     old.lock = threading.Lock()
+    old.locks.append(threading.Lock())
     old.grown = list(range(10**6))
     losses = new.losses
     new.later = True
@@ -40,7 +42,7 @@ def test_data_go_into_the_objects_that_are_there_and_the_rest_is_named():
     assert new.losses is losses and losses == [2.0]
     assert new.counts == {"steps": 3}
     assert not hasattr(new, "later")
-    assert of_new.lacking == ["Callback.grown", "Callback.lock"]
+    assert of_new.lacking == ["Callback.grown", "Callback.lock", "Callback.locks"]
 
 
 def test_a_view_of_a_weight_stays_one():

@@ -11,8 +11,10 @@ import hashlib
 import json
 import os
 import random
+import shutil
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import numpy
@@ -29,12 +31,20 @@ from transformers.trainer_utils import get_last_checkpoint
 class Plan:
     folder: str
     kills: tuple = ()
-    """Each is RANK:STEP:PLACE, which fires once, or RANK:STEP:PLACE:HOW, which fires every time."""
+    """Each is RANK:STEP:PLACE, which fires once, or RANK:STEP:PLACE:HOW, which fires every time.
+
+    The HOW "stuck" fires once too.
+    """
     arguments: dict = dataclasses.field(default_factory=dict)
     scaler: bool = False
     stream: bool = False
     stop_at: int = -1
     trains_twice: bool = False
+    lora: bool = False
+    """Whether TRL's SFTTrainer trains a language model's adapters."""
+    patience: int = 100
+    drifts: bool = False
+    """Whether the learning rate depends on a global variable."""
 
 
 sys.modules["deepspeed"] = None  # Accelerate would import it, which takes each process seconds.
@@ -43,7 +53,7 @@ FOLDER = Path(PLAN.folder)
 OUTPUT = FOLDER / "checkpoints"
 RANK = int(os.environ["RANK"])
 SIZE = int(os.environ["WORLD_SIZE"])
-now = {"step": -1, "micro-batch": 0}
+now = {"step": -1, "micro-batch": 0, "updates": 0}
 
 
 def at(place, rows=0):
@@ -57,8 +67,19 @@ def at(place, rows=0):
             raise KeyError("a bad batch")
         if how == ["oom"] and rows > 2:
             raise torch.OutOfMemoryError("out of memory")
+        if how == ["signal"]:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        if is_first and how == ["stuck"]:
+            threading.Event().wait()
         if is_first and not how:
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+def remove_slowly(folder, remove=shutil.rmtree, **options):
+    if Path(folder).name.startswith("checkpoint-"):
+        (Path(folder) / "optimizer.pt").unlink(missing_ok=True)
+        at("rotation")
+    remove(folder, **options)
 
 
 class Noisy(Dataset):
@@ -129,6 +150,7 @@ class Diary(transformers.TrainerCallback):
         with torch.no_grad():
             for mean, weight in zip(self.average.parameters(), model.parameters(), strict=True):
                 mean.lerp_(weight, 0.25)
+        args.max_grad_norm *= 0.9
         self.note("step_end", state)
         if state.global_step == PLAN.stop_at:
             control.should_training_stop = True
@@ -141,7 +163,10 @@ class Diary(transformers.TrainerCallback):
         self.note("substep_end", state)
         now["micro-batch"] += 1
 
-    def on_pre_optimizer_step(self, args, state, control, **_):
+    def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
+        now["updates"] += 1
+        if PLAN.drifts:
+            optimizer.param_groups[0]["lr"] = 0.01 / now["updates"]
         self.note("update", state)
 
     def on_optimizer_step(self, args, state, control, **_):
@@ -161,7 +186,7 @@ class Diary(transformers.TrainerCallback):
         self.note("saved", state)
 
 
-class OwnTrainer(transformers.Trainer):
+class Overrides:
     def __init__(self, **arguments):
         super().__init__(**arguments)
         self.rows_by_mode = collections.defaultdict(int)
@@ -173,7 +198,70 @@ class OwnTrainer(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, folder):
         at("save")
+        checkpoint = OUTPUT / f"checkpoint-{self.state.global_step}"
+        if RANK == 0 and (checkpoint / "trainer_state.json").exists():
+            (Path(folder) / "optimizer.pt").write_bytes(b"")  # As torch.save begins.
+            assert (checkpoint / "optimizer.pt").stat().st_size, "a whole checkpoint is broken"
+            at("second save")
         super()._save_optimizer_and_scheduler(folder)
+
+
+class OwnTrainer(Overrides, transformers.Trainer):
+    pass
+
+
+def plain_trainer(options, callbacks):
+    arguments = transformers.TrainingArguments(**options)
+    transformers.set_seed(7)
+    return OwnTrainer(
+        model=Net(),
+        args=arguments,
+        # An epoch has 7 batches, and so 4 steps.
+        train_dataset=(Stream if PLAN.stream else Noisy)(28 * SIZE),
+        eval_dataset=Noisy(8 * SIZE),
+        compute_metrics=lambda found: {
+            "mean": float(found.predictions.mean()),
+            "step": now["step"],
+        },
+        callbacks=callbacks,
+    )
+
+
+def lora_trainer(options, callbacks):
+    import datasets
+    import peft
+    import tokenizers
+    import trl
+
+    class OwnSFTTrainer(Overrides, trl.SFTTrainer):
+        def compute_loss(self, model, *args, **kwargs):
+            result = super().compute_loss(model, *args, **kwargs)
+            at(f"forward{now['micro-batch']}" if model.training else "evaluation")
+            return result
+
+    def texts(count):
+        rows = [" ".join(random.choices("abcdefgh", k=random.randint(3, 9))) for _ in range(count)]
+        return datasets.Dataset.from_dict({"text": rows})
+
+    arguments = trl.SFTConfig(**options, bf16=False, neftune_noise_alpha=5.0)
+    transformers.set_seed(7)
+    words = {word: index for index, word in enumerate(["<eos>", "<unk>", *"abcdefgh"])}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    config = transformers.GPT2Config(
+        vocab_size=10, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    return OwnSFTTrainer(
+        model=transformers.GPT2LMHeadModel(config),
+        args=arguments,
+        train_dataset=texts(28 * SIZE),
+        eval_dataset=texts(8 * SIZE),
+        processing_class=transformers.PreTrainedTokenizerFast(
+            tokenizer_object=inner, eos_token="<eos>", pad_token="<eos>"
+        ),
+        peft_config=peft.LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM"),
+        callbacks=callbacks,
+    )
 
 
 def digest(values):
@@ -200,7 +288,7 @@ def content_of(file):
         return timeless(json.loads(file.read_text()))
     if file.suffix == ".safetensors":
         return digest(load_file(file))
-    return None if file.suffix == ".bin" else digest(torch.load(file, weights_only=False))
+    return digest(torch.load(file, weights_only=False)) if file.suffix in (".pt", ".pth") else None
 
 
 def main():
@@ -224,20 +312,12 @@ def main():
         "disable_tqdm": True,
         "report_to": [],
     }
-    arguments = transformers.TrainingArguments(**defaults | PLAN.arguments)
-    transformers.set_seed(7)
+    shutil.rmtree = remove_slowly
     events = []
     diary = Diary(events)
-    patience = transformers.EarlyStoppingCallback(100, early_stopping_threshold=10.0)
-    trainer = OwnTrainer(
-        model=Net(),
-        args=arguments,
-        # An epoch has 7 batches, and so 4 steps.
-        train_dataset=(Stream if PLAN.stream else Noisy)(28 * SIZE),
-        eval_dataset=Noisy(8 * SIZE),
-        compute_metrics=lambda found: {"mean": float(found.predictions.mean())},
-        callbacks=[diary, patience],
-    )
+    patience = transformers.EarlyStoppingCallback(PLAN.patience, early_stopping_threshold=10.0)
+    make_trainer = lora_trainer if PLAN.lora else plain_trainer
+    trainer = make_trainer(defaults | PLAN.arguments, [diary, patience])
     if PLAN.scaler:
         # Accelerate makes none for the CPU. This one overflows in the first steps.
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, growth_interval=2)
@@ -273,6 +353,7 @@ def main():
         "rows": sorted(trainer.rows_by_mode.items()),
     }
     if RANK == 0:
+        result["folders"] = sorted(path.name for path in OUTPUT.iterdir())
         result |= {str(file.relative_to(OUTPUT)): content_of(file) for file in OUTPUT.glob("*/*")}
     (FOLDER / f"result {RANK}").write_text(json.dumps({k: repr(v) for k, v in result.items()}))
 

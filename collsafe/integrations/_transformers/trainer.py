@@ -193,9 +193,9 @@ class _TrainerGuard:
 
     def _save_checkpoint(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         assert self._checkpoints is not None
-        if self._cover is not None:
-            self._cover.before_save(self._checkpoints.usual_path())
-        return self._checkpoints.save_as_scheduled(plain, *args, **kwargs)
+        path = self._checkpoints.usual_path()
+        with contextlib.nullcontext() if self._cover is None else self._cover.saving(path):
+            return self._checkpoints.save_as_scheduled(plain, *args, **kwargs)
 
     def _rescue(self, info: RescueInfo) -> Plan:
         assert self._checkpoints is not None

@@ -16,6 +16,7 @@ Trainer goes through the step with no batches and no callbacks, as far as that u
 - ``limits`` says which trainers cannot be covered.
 - ``marks`` leaves a mark and goes back to one, and ``update`` has that of the update.
 - ``newcomer`` catches up and takes over. ``meetings`` gives it the model, and compares replicas.
+- ``saving`` lets a newcomer repeat a checkpoint without breaking it.
 - ``epochs`` runs Trainer's loop, and enters it again.
 - ``cover`` hands Trainer's calls to these. It is all that the guard sees.
 """

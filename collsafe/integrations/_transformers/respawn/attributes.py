@@ -155,14 +155,16 @@ class Attributes:
     def _load(self, owner: object, saved: Saved, path: str, depth: int) -> None:
         table = vars(owner)
         known = {*saved.data, *saved.states, *saved.helpers, *saved.others, *saved.too_large}
-        for name in self._save(owner, depth).data.keys() - known:
+        present_data = self._save(owner, depth).data.keys()
+        for name in present_data - known:
             del table[name]  # It was set after the mark.
         for name, value in saved.data.items():
             if not _refill(table.get(name), value):
                 table[name] = value
 
         absent = [name for name in known - saved.data.keys() if table.get(name) is None]
-        self.lacking += [f"{path}.{name}" for name in sorted({*absent, *saved.too_large})]
+        stale = present_data & saved.others  # As a list that has since been given a file.
+        self.lacking += [f"{path}.{name}" for name in sorted({*absent, *stale, *saved.too_large})]
         for name, state in saved.states.items():
             if name not in absent:
                 table[name].load_state_dict(state)

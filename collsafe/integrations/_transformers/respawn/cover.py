@@ -16,7 +16,7 @@ from collsafe._respawn import member as members_home
 from collsafe._respawn.member import Member, Mode
 from collsafe._step.tracking.tracker import tracker
 from collsafe.integrations._shared.wrapping import Wrapping
-from collsafe.integrations._transformers.respawn import limits
+from collsafe.integrations._transformers.respawn import limits, saving
 from collsafe.integrations._transformers.respawn.epochs import Epochs
 from collsafe.integrations._transformers.respawn.marks import Guard, Marks
 from collsafe.integrations._transformers.respawn.meetings import Meetings
@@ -170,7 +170,7 @@ class Cover:
         self._marks.vote("the end of the training")
         self._marks.votes = False
         self._member.close("the training is over")
-        self._meetings.compare()
+        self._meetings.compare(is_last=True)
 
     # A step
 
@@ -195,12 +195,8 @@ class Cover:
         """Put this around an evaluation. A newcomer would not know that rechecks are due in it."""
         return rechecks.put_off() if self._marks.votes else contextlib.nullcontext()
 
-    def before_save(self, checkpoint: Path) -> None:
-        """A predecessor may have died as it deleted an older checkpoint, which so became newest."""
-        is_repeat = self._newcomer.arrival is not None and self._trainer.args.should_save
-        if not (is_repeat and checkpoint.is_dir()):
-            return
-        times = [file.stat().st_mtime for file in checkpoint.iterdir()]
-        for other in checkpoint.parent.glob("checkpoint-*"):
-            if times and other != checkpoint and other.stat().st_mtime > min(times):
-                os.utime(other, (0, 0))
+    def saving(self, checkpoint: Path) -> contextlib.AbstractContextManager[None]:
+        """Put this around a checkpoint of Trainer's own."""
+        if self._newcomer.arrival is None:
+            return contextlib.nullcontext()
+        return saving.once_more(self._trainer, checkpoint)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 
 from collsafe._course import comparison, handover
@@ -17,6 +19,11 @@ from collsafe.integrations._transformers.respawn.marks import Mark, Marks
 from collsafe.integrations._transformers.respawn.newcomer import Newcomer
 from collsafe.integrations._transformers.respawn.update import Update
 
+_MAX_STEPS_BETWEEN_SAMPLES = 128
+_DRIFTED = (
+    "its weights have come apart from those of the other ranks. It lacks the script's global "
+    "variables, so keep what changes during the run in a callback or in the trainer"
+)
 _BY_HAND = (
     "the run changes weights by hand, so that what this rank has reported or saved in the "
     "interrupted step may be of other weights. They have been copied anew"
@@ -34,6 +41,9 @@ class Meetings:
         self._newcomer = newcomer
         self.holders: tuple[int, ...] = ()
         self.has_model = not marks.member.life.is_newcomer
+        self._compared_at: int | None = None
+        """The global step at the comparison after the latest replacement."""
+        self._sample_due_at = 0
 
     @property
     def device(self) -> torch.device | None:
@@ -82,10 +92,28 @@ class Meetings:
 
     # After it
 
-    def compare(self) -> None:
+    def compare(self, is_last: bool = False) -> None:
+        """All ranks call it at the start of each step, and at the end of the training."""
+        if self._marks.must_compare:
+            self._compare_all()
+        elif self._compared_at is not None:
+            self._compare_sample(self._compared_at, is_last)
+
+    def _compare_sample(self, compared_at: int, is_last: bool) -> None:
         member = self._member
-        if not self._marks.must_compare:
+        marks = self._marks
+        step = self._trainer.state.global_step
+        if step < self._sample_due_at and not is_last:
             return
+        # The intervals double, since a drift mostly begins with the first update.
+        self._sample_due_at = step + min(step - compared_at, _MAX_STEPS_BETWEEN_SAMPLES)
+        belongings = marks.progress.belongings
+        with contextlib.suppress(GivenUp), member.aside():
+            if comparison.has_drifted(marks.team, belongings, self.holders, member.birth):
+                member.give_up_as_newcomer(_DRIFTED)
+
+    def _compare_all(self) -> None:
+        member = self._member
         birth = 0 if self._newcomer.arrival is None else member.birth
 
         def before_copy() -> None:
@@ -101,6 +129,8 @@ class Meetings:
             return
         self._marks.must_compare = False
         notices.replicas_compared()
+        self._compared_at = self._trainer.state.global_step
+        self._sample_due_at = self._compared_at + 1
         if self._newcomer.arrival is None:
             return
         if was_apart:

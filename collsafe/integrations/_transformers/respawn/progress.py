@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, Protocol
 
 import torch
@@ -24,6 +25,7 @@ _UNKNOWN = -1
 _MAX_OWN_BYTES = 16 * 2**20
 """For each of the trainer's attributes that no peer has alike. It goes to the host at each mark."""
 _TENSORS_IN_PRINT = 4
+_SETTINGS = (int, float, str, PurePath, type(None))
 
 
 class GuardsMemory(Protocol):
@@ -107,6 +109,7 @@ class Progress:
         own = {
             "state": vars(trainer.state) | {"log_history": self._entries_after_pages()},
             "control": vars(trainer.control),
+            "arguments": _settings_in(trainer.args),
             "attributes": self._of_trainer.state_dict(),
             "callbacks": [numbers.get(id(found), _UNKNOWN) for found in self._present_callbacks],
             "trained": [weight.requires_grad for weight in self.belongings.weights],
@@ -149,6 +152,7 @@ class Progress:
         history += own["state"].pop("log_history")
         vars(trainer.state).update(own["state"])
         vars(trainer.control).update(own["control"])
+        vars(trainer.args).update(own["arguments"])
         self._of_trainer.load_state_dict(own["attributes"])
         self._lacks_callback = _UNKNOWN in own["callbacks"]
         if not self._lacks_callback:
@@ -191,6 +195,11 @@ def _print_of(tensors: Sequence[torch.Tensor]) -> int:
     """A number that most likely differs for other values. It looks at few of them."""
     spread = tensors[:: -max(1, len(tensors) // _TENSORS_IN_PRINT)]
     return print_of({str(number): tensor.detach() for number, tensor in enumerate(spread)})
+
+
+def _settings_in(arguments: object) -> dict[str, object]:
+    """A callback may change them, and a newcomer may have named its ``output_dir`` by the clock."""
+    return {name: value for name, value in vars(arguments).items() if isinstance(value, _SETTINGS)}
 
 
 def _is_trainers_data(name: str, value: object) -> bool:
