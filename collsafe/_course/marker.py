@@ -213,7 +213,7 @@ class Marker(Rewinder):
     def _after_update(self, optimizer: object) -> None:
         super()._after_update(optimizer)
         if self._member.mode is Mode.STEP:
-            self._stop_covering("an optimizer steps without the vote of all ranks")
+            self._stop_covering("an optimizer steps without waiting for all ranks")
         elif self._is_covering and not self._member.is_alone:
             # Some optimizers keep their count there, and a scheduler may change it next.
             self._settings_after_update = Frozen(self.snapshots.settings(), is_own=True)

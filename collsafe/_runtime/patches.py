@@ -19,7 +19,7 @@ class Patch(str, enum.Enum):
 
     # These last until ``remove_all``.
     TAP = "A kernel ahead of each c10d operator"
-    DETOUR = "A function ahead of the tap, in each of its kernels"
+    DETOUR = "A function ahead of each of those kernels"
     WAITS = "Work.wait, Work.get_future, Future.then, Future.wait and _collect_all"
     GROUPS = "new_group and split_group"
     BATCHES = "The start and end of a batch of operations"

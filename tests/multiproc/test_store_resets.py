@@ -13,12 +13,11 @@ import torch
 import torch.distributed as dist
 
 import collsafe
-from collsafe._store import ballot_box, tcpstore
+from collsafe._store import ballot_box, host_relay, tcpstore
 from collsafe._store.access import StoreAccess
 from collsafe._store.client import StoreLost
 from collsafe._store.sockets import SocketSystem
 
-from ..tracing import Trace
 from .support import check_groups, fails, until
 
 NAMES = [
@@ -197,14 +196,27 @@ def test_resets_while_the_ranks_first_meet(when, rank):
 
 
 @pytest.mark.ranks(2, backend=None)
-def test_a_waiting_rank_opens_the_gate_that_the_last_voter_failed_to(rank):
-    proxy, trace = behind_a_proxy(), Trace()
+def test_a_waiting_rank_opens_the_gate_that_the_last_voter_failed_to(rank, monkeypatch):
+    # As if each rank had a host of its own. A relay would vote for both.
+    monkeypatch.setattr(host_relay.HostRelay, "_listen_or_connect", lambda relay, name: None)
+    proxy = behind_a_proxy()
+
+    def tell_of_ballot(earlier_count):
+        """Once the store has this rank's ballot, the other rank is sure to be the last voter."""
+        until(lambda: sum(proxy.ballots.values()) > earlier_count)
+        key = list(proxy.ballots)[-1][1:].decode()
+        until(lambda: direct.check([key]))
+        direct.set("voted", "")
+
+    direct = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
     with collsafe.agree_raise():
         dist.barrier()
     with collsafe.agree_raise():
         if rank:
-            until(lambda: trace.heard("RollCall"))
+            direct.wait(["voted"])
             proxy.due.append(("set", "before"))
+        else:
+            thread(target=tell_of_ballot, args=(sum(proxy.ballots.values()),)).start()
     with collsafe.agree_raise(timeout=0.5):
         dist.barrier()
     assert proxy.resets == [("set", "before")] * rank

@@ -36,7 +36,7 @@ TALKING_LOADER = (
     'accelerator_config={"dispatch_batches": False}'
 )
 OTHER_UPDATE = "an optimizer steps elsewhere than at Trainer's own update"
-NO_VOTE = "an optimizer steps without the vote of all ranks"
+NO_VOTE = "an optimizer steps without waiting for all ranks"
 NO_UPDATE = "a callback has ended an epoch between the micro-batches of a step"
 WRITTEN = "the step has written to its batch, which earlier steps have not"
 AMID_UPDATE = "the rank was lost while the optimizer was talking to it"
@@ -62,7 +62,7 @@ def after_set_up(trainer: Any) -> str:
     if isinstance(trainer.callback_handler.train_dataloader, class_named(_DISPATCHER)):
         return TALKING_LOADER
     if trainer.accelerator.has_lomo_optimizer:
-        return "LOMO updates the weights during backward, where the ranks cannot vote"
+        return "LOMO updates the weights during backward, where no rank can wait for the others"
     return ""
 
 
