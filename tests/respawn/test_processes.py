@@ -164,7 +164,7 @@ def test_deaths_of_spares_and_of_a_newcomer(tmp_path, weights):
     ended = run_bare(tmp_path, *WITH_SPARE, events=events)
     check_goes_on(ended, weights, 2)
     assert ended.noted("weights") == ["0.2", "1.3"]
-    assert "rank 1 has no spare any more, since it does not do what" in ended.output
+    assert "rank 1 has no spare any more, since its new process has given up, as it" in ended.output
     assert "rank 0 has no spare" not in ended.output
 
 
@@ -241,8 +241,9 @@ def test_a_job_that_cannot_go_on_is_rescued(tmp_path, end):
     assert len(ended.noted("saved")) == len(ended.noted("saved 5")) == 1
 
 
-@pytest.mark.sampled(keep=1)
-@pytest.mark.parametrize("name", ["TERM", "INT", "KILL"])
+@pytest.mark.parametrize(
+    "name", ["TERM", *(pytest.param(name, marks=pytest.mark.slow) for name in ("INT", "KILL"))]
+)
 def test_a_signal_to_the_ranks_ends_them_and_all_that_they_have_started(tmp_path, name):
     events = ["1:2:self:KILL", "1:5:await spare:2", f"1:5:group:{name}:stuck"]
     ended = run_bare(tmp_path, *WITH_SPARE, events=events, workers=1, has_child=True)
