@@ -11,12 +11,14 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from collsafe._runtime.cpython import frames
 from collsafe._runtime.patches import Patch, replace
 
 __protected__ = True
@@ -376,3 +378,24 @@ def is_ddp_acting_on_result(module_name: str, function_name: str) -> bool:
     if module_name == "torch.nn.parallel.distributed":
         return function_name in ("_pre_forward", "_distributed_broadcast_coalesced")
     return module_name == SYNC_OF_WEIGHTS or function_name == "settle"  # That is the adapter's.
+
+
+class BroadcastObjects(NamedTuple):
+    """The list that ``broadcast_object_list`` was given, and the size of each item's pickle."""
+
+    objects: list[object]
+    sizes: list[int]
+
+
+def objects_being_broadcast(frame: FrameType) -> BroadcastObjects | None:
+    """None unless a caller is ``broadcast_object_list``, and has sent the sizes already."""
+    for caller in frames.walk(frame):
+        is_torchs = frames.module_of(caller) == PYTHON_API
+        if is_torchs and caller.f_code.co_name == "broadcast_object_list":
+            variables: dict[str, Any] = frames.variables(caller)
+            objects = variables["object_list"]
+            if "object_tensor" in variables:
+                # The source may give a tuple, which nobody can fill.
+                objects = objects if isinstance(objects, list) else list(objects)
+                return BroadcastObjects(objects, variables["object_sizes_tensor"].tolist())
+    return None
