@@ -33,6 +33,7 @@ from collsafe._torch import successors
 __protected__ = True
 
 _MAX_PENDING_WORKS = 64
+_BEFORE_FIRST_MARK = "it was lost before the first step"
 
 
 class Mode(enum.Enum):
@@ -96,7 +97,7 @@ class Member:
         self.set_up_obstacle = ""
         """Why a newcomer could not repeat the set-up."""
         self.members: Members | None = None
-        """None until the first mark, or in a newcomer until it is summoned."""
+        """None until the first mark is offered, or in a newcomer until it is summoned."""
         self.contact: Contact | None = None
         self.group_names: list[str] = []
         """The program's groups as the loop begins. A newcomer has only those."""
@@ -229,6 +230,8 @@ class Member:
         """Leave a mark in the locker. With ``skips_vote``, a newcomer takes over after the vote."""
         self.life.locker.mark(self.serial + 1).put(mark)
         self._offer = _Offer(None if skips_vote else Stretch(self.open_blocks), on_confirmation)
+        if self.members is None:
+            self._become_replaceable()
 
     def withdraw_offer(self) -> None:
         self._offer = None
@@ -240,8 +243,6 @@ class Member:
             return
         self._offer = None
         self.serial += 1
-        if self.members is None:
-            self._become_replaceable()
         self.stretch = offer.stretch or Stretch(self.open_blocks)
         self.is_unsettled = False
         if offer.stretch is None:
@@ -249,7 +250,9 @@ class Member:
         offer.on_confirmation()
 
     def _become_replaceable(self) -> None:
+        """Before the first vote, since a peer may leave that and die before this rank has."""
         assert self.job is not None
+        self.stretch.spoil(_BEFORE_FIRST_MARK)
         self.follow_departures(generation=0).attach(self.job)
         self.life.locker.contact.put(self.contact)
 
