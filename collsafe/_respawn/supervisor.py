@@ -138,6 +138,7 @@ class _Supervisor:
         self._reporter = Reporter(locker, budget)
         self._input = Input()
         self._random_state = random.getstate()
+        self._timers = relay.Timers()
 
         self._worker: Worker | None = None
         self._birth = 0
@@ -229,11 +230,13 @@ class _Supervisor:
 
     def _note_signals(self, worker: Worker, seconds: float, has_missed_them: bool = False) -> None:
         """``has_missed_them`` says that the worker has only just come into the process group."""
-        for number in self._relay.wait(seconds):
+        numbers = self._relay.wait(seconds)
+        # The aide holds each signal only once, however often it has come.
+        sent_to_group = set(filter(self._aide.has_seen, set(numbers)))
+        for number in numbers:
             if number in self._relay.ending:
                 self._ending_signals.append(number)
-            has_gone_to_group = self._aide.has_seen(number)
-            if has_missed_them or not (has_gone_to_group and worker.shares_group()):
+            if has_missed_them or not (number in sent_to_group and worker.shares_group()):
                 self._owed_signals.append(number)
 
     def _pass_on_signals(self, worker: Worker) -> None:
@@ -271,6 +274,7 @@ class _Supervisor:
     def _begin_life(self, locker: Locker, pipes: Pipes | None) -> Life:
         """Call it in the child."""
         random.setstate(self._random_state)  # Python seeds it anew in a child.
+        self._timers.resume()
         self._aide.leave_to_supervisor()
         for sibling in self._children():
             if sibling.pipes is not None:

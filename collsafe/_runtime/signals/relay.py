@@ -78,6 +78,8 @@ class Relay:
         self._earlier_handlers = {
             number: signal.signal(number, lambda *_: None) for number in self._numbers
         }
+        # A program may block a signal in order to wait for it.
+        self._earlier_mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, self._numbers)
 
     def wait(self, seconds: float) -> list[int]:
         """The signals to pass on, after at most ``seconds``. A child's end cuts the wait short."""
@@ -91,18 +93,18 @@ class Relay:
     def fork(self, keeps_signals_pending: bool = False) -> int:
         """Like ``os.fork``. The child has the program's own handlers."""
         # A signal that came before the child had its handlers back would be lost.
-        earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
+        signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
         pid = None
         try:
             pid = os.fork()
-            if pid == 0:
-                self.remove()
-            return pid
         finally:
-            if not (pid == 0 and keeps_signals_pending):
-                signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
+            if pid != 0:
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, self._numbers)
+        if pid == 0:
+            self.remove(keeps_signals_pending)
+        return pid
 
-    def remove(self) -> None:
+    def remove(self, keeps_signals_pending: bool = False) -> None:
         """Give this process the program's own handlers back."""
         for number, handler in self._earlier_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -110,6 +112,21 @@ class Relay:
         signal.set_wakeup_fd(self._earlier_descriptor)
         os.close(self._read_end)
         os.close(self._write_end)
+        if not keeps_signals_pending:
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._earlier_mask)
+
+
+class Timers:
+    """Takes the program's timers out of this process, where a worker could not call them off."""
+
+    def __init__(self) -> None:
+        kinds = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
+        self._settings = {kind: signal.setitimer(kind, 0) for kind in kinds}
+
+    def resume(self) -> None:
+        """Call it in a worker. A fork inherits no timer."""
+        for kind, (seconds, interval) in self._settings.items():
+            signal.setitimer(kind, seconds, interval)
 
 
 def die_with(parent: int) -> None:
