@@ -84,6 +84,12 @@ class Plain:
             self.backward(self.forward(number))
             self.update()
 
+    def close(self):
+        """DeepSpeed keeps an engine alive until it is destroyed, which slows later steps."""
+        for module in self.model.modules():
+            if hasattr(module, "micro_steps"):
+                module.destroy()
+
     def skipped(self, step):
         self.count -= self.count % self.window * step.gradients_dropped
 

@@ -87,7 +87,9 @@ def train(make, scope, batches, case=None):
         else:
             used.append(number)
             pending = (pending + 1) % stack.window
-    return stack.state(), used, counts
+    state = stack.state()
+    stack.close()
+    return state, used, counts
 
 
 def train_unguarded(make, batches):

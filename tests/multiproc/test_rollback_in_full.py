@@ -1,5 +1,6 @@
 """A rollback harms no sound step, restores what was removed, and keeps a flag with its effect."""
 
+import gc
 import weakref
 
 import numpy as np
@@ -15,7 +16,7 @@ from collsafe._recovery.options import Scope, checked_options
 from collsafe._step.tracked_step import SharedStart
 
 from .stacks import adamw
-from .support import batch, ddp
+from .support import batch, ddp, fsdp
 from .test_no_trace import skipping
 from .test_verdicts import assert_exact, everyones, fail_on, refused, two_ranks, usual
 
@@ -196,6 +197,32 @@ def test_a_model_and_an_optimizer_that_the_block_lets_go_of_are_freed():
     with skipping():
         del model, optimizer
         assert weight() is None
+
+
+@two_ranks
+def test_a_sharded_model_that_another_has_replaced_is_freed():
+    gc.set_threshold(0)  # So that Python does not free it by chance.
+    trained = []
+    for number in range(4):
+        model = fsdp()
+        with skipping(model):
+            model(batch(number)).sum().backward()
+            assert [reference() for reference in trained] == [None] * number
+        trained.append(weakref.ref(model))
+
+
+@one_rank
+@pytest.mark.parametrize(("is_enabled", "expected"), [(True, [1, 2, 4, 8, 16, 32]), (False, [])])
+def test_a_new_model_in_every_step_costs_few_collections(is_enabled, expected, monkeypatch):
+    collected_at = []
+    monkeypatch.setattr(gc, "isenabled", lambda: is_enabled)
+    monkeypatch.setattr(gc, "collect", lambda: collected_at.append(len(models) - 1))
+    models = []
+    for _ in range(40):
+        models.append(nn.Linear(1, 1))
+        with skipping(models[-1]):
+            pass
+    assert collected_at == expected
 
 
 # A flag and the write that it describes

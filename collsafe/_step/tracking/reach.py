@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from collsafe._runtime.team import Team
-from collsafe._step.inventory import activity, ignored, inventory, wrappers
+from collsafe._step.inventory import activity, garbage, ignored, inventory, wrappers
 from collsafe._step.inventory.register import Reference, alive
 from collsafe._step.restore.history import TrainingHistory
 from collsafe._step.restore.loop import Loop
@@ -72,6 +72,7 @@ class Reach:
             for root in roots + named:
                 inventory.include(root)
                 activity.wake(root.modules())
+            garbage.collections.before_step()
             self.loop.start_afresh(revision(), activity.outside(roots))
 
     def _named_modules(self) -> list[nn.Module]:
