@@ -172,7 +172,8 @@ def _meet(member: Member, trainee: Trainee, job: TorchJob, loss: Verdict) -> Non
 
         assert member.members is not None
         os.environ.pop("TORCH_GLOO_LAZY_INIT", None)
-        successors.connect(member.members.prefix, job.generation, member.patience, check)
+        prefix = member.members.prefix
+        successors.connect(prefix, job.generation, trainee.device, member.patience, check)
         return {}
 
     add_up(team, "the new connections", connect)

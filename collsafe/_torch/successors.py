@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
@@ -52,8 +53,17 @@ def take_out_of_service() -> None:
     threading.Thread(target=spent.clear, name="collsafe-close", daemon=True).start()
 
 
-def connect(prefix: str, generation: int, timeout: float, check: Callable[[], None]) -> None:
-    """Give each group a successor. All ranks call it. ``check`` ends the wait by raising."""
+def connect(
+    prefix: str,
+    generation: int,
+    device: torch.device | None,
+    timeout: float,
+    check: Callable[[], None],
+) -> None:
+    """Give each group a successor. All ranks call it. ``check`` ends the wait by raising.
+
+    ``device`` is the accelerator on which this rank's operations are queued, if there is one.
+    """
     world = dist.group.WORLD
     assert world is not None
     # A clone, since torch's client is locked for as long as anybody waits on it.
@@ -68,6 +78,7 @@ def connect(prefix: str, generation: int, timeout: float, check: Callable[[], No
             for group, name in zip(groups, _names(groups, generation), strict=True):
                 if is_wanted:
                     made[group] = _make(group, store, name, timeout)
+                    _connect_device(made[group], device)
         except Exception as error:
             errors.append(error)
 
@@ -77,7 +88,7 @@ def connect(prefix: str, generation: int, timeout: float, check: Callable[[], No
     world.bound_device_id = None
     # torch names a new group by this count, in which those that it has split off are missing.
     distributed_c10d._world.group_count = generation * _NAMES_IN_A_GENERATION
-    # Nothing can end Gloo's wait for a peer that dies meanwhile, so it is left to a thread.
+    # Nothing can end a backend's wait for a peer that dies meanwhile, so it is left to a thread.
     thread = threading.Thread(target=make_all, name="collsafe-connect", daemon=True)
     thread.start()
     try:
@@ -127,6 +138,16 @@ def _make(
         rank: index for index, rank in enumerate(ranks)
     }
     return successor
+
+
+def _connect_device(group: dist.ProcessGroup, device: torch.device | None) -> None:
+    """NCCL would connect in the first operation, where no abort could release the program.
+
+    Sends and receives then use these connections too, and make none of their own.
+    """
+    backend = None if device is None else internals.backend_of(group, device.type)
+    if backend is not None:
+        backend.eager_connect_single_device(device)  # On Gloo it does nothing.
 
 
 def _timeout_of(group: dist.ProcessGroup) -> float:

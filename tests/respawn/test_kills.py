@@ -91,6 +91,12 @@ def test_the_simulated_device(tmp_path):
     )
 
 
+@pytest.mark.simulated
+def test_a_death_before_the_first_operation_on_a_devices_new_connections(tmp_path):
+    kills = ["1:1:backward", "2:1:copy:late", "1:4:backward", "2:4:met:late"]
+    check(tmp_path, kills, device="sim", epochs=1)
+
+
 CROSSED = """
     import sys, torch, torch.distributed as dist
     dist.init_process_group("gloo")

@@ -20,6 +20,7 @@ BATCHES_PER_KILL = 3
 SPARE_EPOCHS = 3
 """No rank is killed in the last ones, since a death after the loop ends the job."""
 POLL_SECONDS = 0.002
+HANG_SECONDS = 120
 
 LOOPS = {
     "ddp": {"ranks": 3},
@@ -43,11 +44,13 @@ def kill_at_random(job, folder, ranks, count, last_index, draws, may_overlap):
     killed = set()
     due_index = 1
     seconds_per_step = 0.02
+    deadline = time.monotonic() + HANG_SECONDS
     while len(killed) < count and job.is_running:
         pids, indices = zip(*(progress(folder, rank) for rank in range(ranks)), strict=True)
         if max(indices) >= last_index:
             break
         if min(indices) < due_index or not killed.isdisjoint(pids) or None in pids:
+            assert time.monotonic() < deadline, f"The job hangs.\n{job.output[-8000:]}"
             time.sleep(POLL_SECONDS)
             continue
         victims = draws.sample(range(ranks), 2 if may_overlap and draws.random() < 0.15 else 1)
@@ -59,6 +62,7 @@ def kill_at_random(job, folder, ranks, count, last_index, draws, may_overlap):
                 os.kill(pids[rank], signal.SIGKILL)
                 killed.add(pids[rank])
         due_index = max(indices) + 2
+        deadline = time.monotonic() + HANG_SECONDS
     return len(killed)
 
 

@@ -12,6 +12,7 @@ import random
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy
@@ -71,10 +72,24 @@ def at(place):
             raise KeyError("a bad batch")
         elif how == ["poison"]:
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        elif how == ["late"]:
+            time.sleep(0.5)  # The worst case: the peers are in their next operation by then.
+            os.kill(os.getpid(), signal.SIGKILL)
         elif how == ["exit"]:
             os._exit(3)
         else:
             os.kill(os.getpid(), signal.Signals[f"SIG{how[0] if how else 'KILL'}"])
+
+
+def add_places_in_meetings():
+    """Before the model is copied to a newcomer, and when all ranks have met."""
+    from collsafe._respawn import meeting, stretch
+
+    def after(place, function):
+        return lambda *args: (at(place), function(*args))[1]
+
+    meeting._copy = after("copy", meeting._copy)
+    stretch.Stretch.repeat = after("met", stretch.Stretch.repeat)
 
 
 class Noisy(Dataset):
@@ -157,6 +172,7 @@ def note(name, key, value):
 
 
 def main():
+    add_places_in_meetings()
     accelerator = None
     if PLAN.stack == "accelerate":
         from accelerate import Accelerator
