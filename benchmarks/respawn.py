@@ -22,8 +22,8 @@ from .figures import compare, free_port
 
 KILLS = int(os.environ.get("KILLS", "2"))
 INTERVAL = float(os.environ.get("INTERVAL", "60"))
-PAIRS = int(os.environ.get("PAIRS", "20"))
-WARM_STEPS = 3
+PAIRS = int(os.environ.get("PAIRS", "60"))
+WARM_STEPS = 8
 WAIT = 300
 JOB = str(Path(__file__).with_name("killed_job.py"))
 RESPAWN = [sys.executable, "-m", "collsafe", "run", "--respawn", "100"]
@@ -39,6 +39,17 @@ class Step(NamedTuple):
     number: int
     time: float
     pid: int
+
+
+class Outcome(NamedTuple):
+    kept: float
+    """The share of an undisturbed run's steps."""
+    lost: float
+    """The seconds that each kill costs in all."""
+    delay: float
+    """Those by which it delays the step that it hits."""
+    sound: float
+    """The seconds of an undisturbed step."""
 
 
 def torchrun(restarts: int = 0) -> list[str]:
@@ -74,8 +85,7 @@ def await_steps(folder: Path, is_enough: Callable[[list[Step]], bool]) -> None:
         time.sleep(0.1)
 
 
-def kill_each_minute(folder: Path, after_kill: Callable[[], object]) -> tuple[float, float, float]:
-    """Returns the share of steps kept, the seconds lost by each kill, and those of a sound step."""
+def kill_each_minute(folder: Path, after_kill: Callable[[], object]) -> Outcome:
     await_steps(folder, lambda steps: len(steps) >= WARM_STEPS)
     first = steps_of(folder, 0)[-1]
     for number in range(KILLS):
@@ -87,13 +97,15 @@ def kill_each_minute(folder: Path, after_kill: Callable[[], object]) -> tuple[fl
     steps = [step for step in steps_of(folder, 0) if step.time >= first.time]
     assert len({step.pid for step in steps_of(folder, 1)}) == KILLS + 1
     # An undisturbed run would take this long for each step, on the machine as it is now.
-    sound = statistics.median(b.time - a.time for a, b in itertools.pairwise(steps))
+    durations = sorted(later.time - step.time for step, later in itertools.pairwise(steps))
+    sound = statistics.median(durations)
+    delay = statistics.mean(durations[-KILLS:]) - sound
     needed = (steps[-1].number - first.number) * sound
     taken = steps[-1].time - first.time
-    return needed / taken, (taken - needed) / KILLS, sound
+    return Outcome(needed / taken, (taken - needed) / KILLS, delay, sound)
 
 
-def measure(way: str, folder: Path) -> tuple[float, float, float]:
+def measure(way: str, folder: Path) -> Outcome:
     job = [JOB, way, str(folder), "0"]
     commands = {
         "spare": [*RESPAWN, "--spare", *torchrun(), *job],
@@ -104,7 +116,7 @@ def measure(way: str, folder: Path) -> tuple[float, float, float]:
         return kill_each_minute(folder, lambda: None)
 
 
-def measure_torchft(folder: Path) -> tuple[float, float, float]:
+def measure_torchft(folder: Path) -> Outcome:
     """Nothing restarts a replica of torchft's, so that is done here, as it is killed."""
     from torchft.coordination import LighthouseServer
 
@@ -163,13 +175,12 @@ def main() -> None:
             if way == "torchft" and why_no_torchft():
                 print(f"  torchft is left out, since {why_no_torchft()}")
                 continue
-            kept, lost, sound = (
-                measure_torchft(folder) if way == "torchft" else measure(way, folder)
-            )
+            outcome = measure_torchft(folder) if way == "torchft" else measure(way, folder)
             lines = (folder / "output").read_text().splitlines()
         print(
-            f"  {WAYS[way]}: keeps {kept:.1%} of its steps, and loses {lost:.1f} s for each kill. "
-            f"A sound step takes {sound:.2f} s",
+            f"  {WAYS[way]}: keeps {outcome.kept:.1%} of its steps. "
+            f"A kill costs {outcome.lost:.1f} s, and delays its own step by {outcome.delay:.1f} s. "
+            f"A sound step takes {outcome.sound:.2f} s",
             flush=True,
         )
         for line in lines:
