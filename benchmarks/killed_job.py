@@ -145,7 +145,19 @@ def with_torchft() -> None:
         replica_id=f"rank{RANK}",
         hostname="127.0.0.1",
     )
-    wrapped_model = torchft.DistributedDataParallel(manager, model)
+
+    class Replica(torchft.DistributedDataParallel):
+        @staticmethod
+        def _comm_hook(
+            state: torchft.Manager, bucket: dist.GradBucket
+        ) -> torch.futures.Future[torch.Tensor]:
+            """On Gloo, torchft's own hook fails an assertion in the survivor of a kill."""
+            state.allreduce(bucket.buffer()).wait()
+            done = torch.futures.Future()
+            done.set_result(bucket.buffer())
+            return done
+
+    wrapped_model = Replica(manager, model)
     wrapped_optimizer = torchft.Optimizer(manager, optimizer)
     while True:
         number = manager.current_step()
