@@ -74,7 +74,7 @@ class _KeptValues:
         return values
 
 
-class KeptBatch:
+class FetchedBatch:
     """The batch as it was fetched."""
 
     def __init__(self, batch: Any, copies_large: bool) -> None:
@@ -112,10 +112,10 @@ class BatchKeeper:
         self._has_seen_write = False
         self._step_count = 0
 
-    def keep(self, batch: Any) -> KeptBatch:
-        return KeptBatch(batch, self._has_seen_write or self._step_count < _STEPS_WITH_COPIES)
+    def keep(self, batch: Any) -> FetchedBatch:
+        return FetchedBatch(batch, self._has_seen_write or self._step_count < _STEPS_WITH_COPIES)
 
-    def learn_from(self, batches: list[KeptBatch]) -> None:
+    def learn_from(self, batches: list[FetchedBatch]) -> None:
         """Call it after a step, with its batch and the one before, which a loader may refill."""
         self._step_count += 1
         if not self._has_seen_write:

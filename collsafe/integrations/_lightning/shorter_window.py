@@ -16,14 +16,14 @@ from collsafe._step.restore.generators import SavedGenerators
 from collsafe.integrations._lightning.metrics import HeldLogs, MetricsSnapshot
 from collsafe.integrations._shared.health import Health
 from collsafe.integrations._shared.options import Options
-from collsafe.integrations._shared.replay import KeptBatch, Replay, require_same_loss
+from collsafe.integrations._shared.replay import Replay, ReplayableBatch, require_same_loss
 from collsafe.integrations._shared.wrapping import Wrapping, wrapped
 
 
 class BatchStart(NamedTuple):
     """What a replay needs of the moment before a batch."""
 
-    batch: KeptBatch
+    batch: ReplayableBatch
     generators: SavedGenerators
     metrics: MetricsSnapshot | None
     """None for the first of the batches, whose failure needs no replay."""
@@ -72,7 +72,7 @@ class Window:
         if not self.replay.is_possible:
             return None
         return BatchStart(
-            KeptBatch(run_arguments[-1]["batch"]),
+            ReplayableBatch(run_arguments[-1]["batch"]),
             SavedGenerators(self._options.ignore, self._options.restore),
             MetricsSnapshot(self._trainer) if self.replay.batches else None,
         )

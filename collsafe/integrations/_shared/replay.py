@@ -36,7 +36,7 @@ class ReplayError(RuntimeError):
     """A batch has not given the same loss again, so the window cannot go on."""
 
 
-class KeptBatch:
+class ReplayableBatch:
     """A batch as it was before its step, which may empty it or write to it."""
 
     def __init__(self, batch: Any) -> None:
@@ -68,7 +68,7 @@ class KeptBatch:
 
     def fresh(self) -> Any:
         """The batch in new containers, for one more run."""
-        return KeptBatch(self._batch)._batch
+        return ReplayableBatch(self._batch)._batch
 
 
 class Replay:
@@ -77,14 +77,14 @@ class Replay:
     def __init__(self, options: Options, is_possible: bool) -> None:
         self._options = options
         self.is_possible = is_possible and bool(options.skip)
-        self.batches: list[KeptBatch] = []
+        self.batches: list[ReplayableBatch] = []
         self._update_count = tracked_step.update_count()
 
-    def keep(self, batch: Any) -> KeptBatch | None:
+    def keep(self, batch: Any) -> ReplayableBatch | None:
         """Call it before a micro-batch runs, and give the result to ``add`` if that has passed."""
-        return KeptBatch(batch) if self.is_possible else None
+        return ReplayableBatch(batch) if self.is_possible else None
 
-    def add(self, batch: KeptBatch | None, was_retried: bool) -> None:
+    def add(self, batch: ReplayableBatch | None, was_retried: bool) -> None:
         if batch is not None:
             self.batches.append(batch)
         device_bytes = sum(kept.device_bytes for kept in self.batches)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from collsafe.integrations._shared.health import Health
-from collsafe.integrations._shared.replay import KeptBatch, require_same_loss
+from collsafe.integrations._shared.replay import ReplayableBatch, require_same_loss
 from collsafe.integrations._shared.wrapping import wrapped
 from collsafe.integrations._transformers.retries import TrainingStep, only_accumulating
 
@@ -42,7 +42,7 @@ def replay(
     trainer: Any,
     training_step: TrainingStep,
     health: Health,
-    batches: Sequence[KeptBatch],
+    batches: Sequence[ReplayableBatch],
     calls: Sequence[Call],
     items_in_window: Any,
 ) -> list[Any]:

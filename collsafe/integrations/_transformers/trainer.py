@@ -39,8 +39,8 @@ from collsafe._step.tracked_step import SharedStart
 from collsafe.integrations._shared.health import Health
 from collsafe.integrations._shared.options import Options
 from collsafe.integrations._shared.replay import (
-    KeptBatch,
     Replay,
+    ReplayableBatch,
     log_lost_window,
     options_for_replay,
 )
@@ -466,7 +466,7 @@ class _TrainerGuard:
 
     # A window that goes on without a micro-batch
 
-    def _leave_out(self, step: Step, failed: KeptBatch | None, items_in_window: Any) -> bool:
+    def _leave_out(self, step: Step, failed: ReplayableBatch | None, items_in_window: Any) -> bool:
         """Take the failed micro-batch out of the window. Returns False if that cannot be exact."""
         trainer = self._trainer
         window = self._window

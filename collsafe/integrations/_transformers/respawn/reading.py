@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from collsafe._course.batches import print_of
 from collsafe._course.feed import parts_of
-from collsafe._course.kept import BatchKeeper, KeptBatch
+from collsafe._course.kept import BatchKeeper, FetchedBatch
 from collsafe._course.snapshot import random_state, set_random_state
 from collsafe._respawn.frozen import Frozen
 from collsafe._respawn.member import Member, Mode
@@ -103,7 +103,7 @@ class Reading:
         self._began_at = time.monotonic()
         self._greeting: _Greeting | None = None
         self._iterator: Iterator[Any] | None = None
-        self._kept: list[tuple[KeptBatch, Frozen]] = []
+        self._kept: list[tuple[FetchedBatch, Frozen]] = []
         """The step's batches, each with the random state after its fetch."""
         self._latest: Any = _END
         """The latest batch, until its print has been taken."""
