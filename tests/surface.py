@@ -1,4 +1,4 @@
-"""Prints what a program can use of collsafe, as JSON. ``released.json`` is its output for 0.2.0."""
+"""Prints what a program can use of collsafe, as JSON. ``released.json`` is its output for 0.3.0."""
 
 import argparse
 import importlib
@@ -8,7 +8,7 @@ import json
 import collsafe
 from collsafe import rescues, retries, testing
 
-COMMANDS = ("demo", "run", "report", "drill", "selftest")
+COMMANDS = ("demo", "run", "report", "status", "drill", "selftest")
 
 # A program is handed these, although ``collsafe`` does not export them.
 HANDED_OUT = {

@@ -1,4 +1,4 @@
-"""A program that was written against 0.2.0 keeps working."""
+"""A program that was written against a release keeps working."""
 
 import json
 from pathlib import Path

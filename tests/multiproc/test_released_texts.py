@@ -1,6 +1,6 @@
 """The words of errors and log lines, which people search for and scripts match.
 
-``released_texts.json`` holds those of 0.2.0. After a change of wording that is meant, write it anew
+``released_texts.json`` holds those of 0.3.0. After a change of wording that is meant, write it anew
 with ``python -m tests.multiproc.test_released_texts``, and name the change in the changelog.
 """
 
