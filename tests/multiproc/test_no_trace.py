@@ -540,6 +540,33 @@ def test_a_failure_in_forward_keeps_the_window(wrap, caplog):
     assert "has cost" not in caplog.text
 
 
+def replace_gradient_under_its_id(weight):
+    """Give the weight an equal gradient that has the id of the last one, as DDP's rebuild may."""
+    gradient, weight.grad = weight.grad, None
+    replacement = gradient.clone()
+    for _ in range(gradient._version + 1):
+        replacement.mul_(1)  # So that the versions differ.
+    torch.utils.swap_tensors(gradient, replacement)
+    weight.grad = gradient
+
+
+@two_ranks
+def test_a_gradient_that_has_the_id_of_the_one_it_replaces_keeps_the_window(rank):
+    model = ddp()
+    with skipping(model):
+        model(batch(0)).sum().backward()
+    replace_gradient_under_its_id(next(model.parameters()))
+    before = flatten([weight.grad for weight in model.parameters()])
+    with skipping(model) as step:
+        loss = model(batch(1)).sum()
+        if rank == 1:
+            time.sleep(0.1)  # Time in which a peer that did not wait would begin backward.
+            raise MemoryError
+        loss.backward()
+    assert step.skipped and not step.gradients_dropped
+    assert flatten([weight.grad for weight in model.parameters()]) == before
+
+
 @two_ranks
 def test_the_log_says_what_a_lost_window_has_cost(rank, caplog):
     model = ddp()

@@ -12,8 +12,40 @@ from collsafe._torch import survey
 
 __protected__ = True
 
-GradientMarks = dict[int, tuple[int, int]]
-"""By a weight's id: the id and the version of its gradient."""
+
+class GradientMark:
+    """Tells later whether a gradient is the same tensor, and whether it has been written to."""
+
+    __slots__ = ("_id", "_memory", "_version")
+
+    def __init__(self, gradient: torch.Tensor) -> None:
+        self._id = id(gradient)
+        # A new gradient often gets the id of the one that it replaces, so the id is not enough.
+        self._memory = weakref.ref(_memory_of(gradient))
+        self._version = gradient._version
+
+    def _is_of(self, gradient: torch.Tensor) -> bool:
+        return self._id == id(gradient) and self._memory() is _memory_of(gradient)
+
+    def is_unchanged(self, gradient: torch.Tensor) -> bool:
+        """Whether this is the tensor that was marked, with no write since."""
+        return self._version == gradient._version and self._is_of(gradient)
+
+    def is_overwritten(self, gradient: torch.Tensor) -> bool:
+        """Whether this is the tensor that was marked, and has been written to since."""
+        return self._version != gradient._version and self._is_of(gradient)
+
+
+def _memory_of(gradient: torch.Tensor) -> object:
+    """The storage, since ``Module.to`` refuses a ``DTensor`` that has a weak reference.
+
+    A sparse tensor has no storage, and stands for itself.
+    """
+    return gradient.untyped_storage() if gradient.layout is torch.strided else gradient
+
+
+GradientMarks = dict[int, GradientMark]
+"""By a weight's id: the mark of its gradient."""
 
 
 def with_gradients(leaves: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -33,36 +65,23 @@ class GradientWatch:
     def __init__(self, leaves: Sequence[torch.Tensor], window: GradientMarks) -> None:
         """``window`` has the gradients that the loop's earlier steps made. ``pass_on`` fills it."""
         self._window = window
-        self._at_entry: dict[int, tuple[object, int]] = {}
-        """By the leaf's id: the identity and the version of its gradient."""
+        self._at_entry: GradientMarks = {}
         if leaves:
             self.add(leaves)
 
     def add(self, leaves: Sequence[torch.Tensor]) -> None:
         for leaf, gradient in with_gradients(leaves):
-            # A new gradient often gets the id of the last one, so a weak reference is surer. But
-            # use the id for a subclass, since torch cannot move a DTensor that has a weak
-            # reference.
-            identity = weakref.ref(gradient) if type(gradient) is torch.Tensor else id(gradient)
-            self._at_entry[id(leaf)] = (identity, gradient._version)
-
-    def _is_as_at_entry(self, leaf: torch.Tensor, gradient: torch.Tensor) -> bool:
-        if id(leaf) not in self._at_entry:
-            return False
-        identity, version = self._at_entry[id(leaf)]
-        if version != gradient._version:
-            return False
-        if isinstance(identity, weakref.ref):
-            return identity() is gradient
-        return identity == id(gradient)
+            self._at_entry[id(leaf)] = GradientMark(gradient)
 
     def of_the_window(self, leaves: Sequence[torch.Tensor]) -> GradientMarks:
         """The gradients that this step has added to, or that are as an earlier step left them."""
         marks = {}
         for leaf, gradient in with_gradients(leaves):
-            mark = (id(gradient), gradient._version)
-            if mark == self._window.get(id(leaf)) or not self._is_as_at_entry(leaf, gradient):
-                marks[id(leaf)] = mark
+            at_entry = self._at_entry.get(id(leaf))
+            earlier = self._window.get(id(leaf))
+            is_added_to = at_entry is None or not at_entry.is_unchanged(gradient)
+            if is_added_to or (earlier is not None and earlier.is_unchanged(gradient)):
+                marks[id(leaf)] = GradientMark(gradient)
         return marks
 
     def pass_on(self, leaves: Sequence[torch.Tensor]) -> None:

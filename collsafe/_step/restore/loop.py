@@ -13,7 +13,7 @@ from collsafe._step.restore.generators import Failures
 if TYPE_CHECKING:
     from collsafe._step.inventory.register import Reference
     from collsafe._step.restore.exposed import Exposure
-    from collsafe._step.restore.gradients import GradientMarks
+    from collsafe._step.restore.gradients import GradientMark, GradientMarks
     from collsafe._step.restore.point import RestorePoint
 
 __protected__ = True
@@ -30,8 +30,8 @@ class OpenWindow(NamedTuple):
     batch_count: int
     update_count: int
     """The process's ``update_count`` when the window began."""
-    sample: tuple[int, int] | None
-    """The id and the version of one of the gradients. None if a wrapper holds them."""
+    sample: GradientMark | None
+    """The mark of one of the gradients. None if a wrapper holds them."""
 
 
 class Loop:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from collsafe._runtime.team import Team
+from collsafe._step.restore.gradients import GradientMark
 from collsafe._step.restore.history import TrainingHistory
 from collsafe._step.restore.loop import Loop, OpenWindow
 from collsafe._store import soft_barrier
@@ -53,8 +54,8 @@ class Accumulation:
         # The program may have used the gradients without an optimizer, and cleared them. A gradient
         # that was only replaced by another tensor does not count as cleared, since it may have
         # moved into DDP's new buckets.
-        sample = _sample_of(weights())
-        is_cleared = sample is None or (sample[0] == window.sample[0] and sample != window.sample)
+        gradient = _first_gradient(weights())
+        is_cleared = gradient is None or window.sample.is_overwritten(gradient)
         return 0 if is_cleared else window.batch_count
 
     def await_peers(self) -> None:
@@ -80,7 +81,8 @@ class Accumulation:
         self._loop.open_window = None
         if self._update_count != self._history.update_count:
             return
-        sample = None if is_hidden else _sample_of(weights())
+        gradient = None if is_hidden else _first_gradient(weights())
+        sample = None if gradient is None else GradientMark(gradient)
         if is_hidden or sample is not None:
             count = (self._earlier_batches or 0) + 1
             self._loop.open_window = OpenWindow(count, self._update_count, sample)
@@ -89,9 +91,8 @@ class Accumulation:
         self._loop.open_window = None
 
 
-def _sample_of(weights: Iterable[torch.Tensor]) -> tuple[int, int] | None:
-    """The id and the version of the first gradient."""
+def _first_gradient(weights: Iterable[torch.Tensor]) -> torch.Tensor | None:
     for weight in weights:
         if weight.requires_grad and survey.is_leaf(weight) and weight.grad is not None:
-            return id(weight.grad), weight.grad._version
+            return weight.grad
     return None
