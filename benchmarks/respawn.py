@@ -118,6 +118,7 @@ def measure(way: str, folder: Path) -> Outcome:
 
 def measure_torchft(folder: Path) -> Outcome:
     """Nothing restarts a replica of torchft's, so that is done here, as it is killed."""
+    os.environ.setdefault("RUST_LOG", "error")  # Its coordinator logs several lines for each step.
     from torchft.coordination import LighthouseServer
 
     port = free_port()
