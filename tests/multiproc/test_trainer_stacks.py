@@ -207,8 +207,9 @@ def test_flan_t5_in_float16_logs_a_loss_of_0_and_guard_says_why(shared_tmp_path)
     assert [(each["loss"], each["learning_rate"]) for each in trainer.state.log_history[:2]] == [
         (0.0, 0.0)
     ] * 2
+    # The scaler leaves out each update, so it takes ten such steps in a row to end the run.
     with fails(collsafe.NonFiniteError, ranks=[0, 1]) as caught:
-        collsafe.guard(fine_tune_t5(shared_tmp_path, "fp16", max_steps=2)).train()
+        collsafe.guard(fine_tune_t5(shared_tmp_path, "fp16", max_steps=12)).train()
     assert "float16 overflow" in str(caught.error) and "try bfloat16" in str(caught.error)
 
 
