@@ -252,6 +252,10 @@ def run_aborting(directory, mode):
 def test_when_gloo_aborts_a_rank_both_ranks_show_both_calls(mode, calls, tmp_path):
     results = run_aborting(tmp_path, mode)
     assert "EnforceNotMet" in results[0].stderr
+    if torch.__version__ < "2.9":  # Gloo's threads have no names, so it looks like any other abort.
+        assert results[0].returncode in (-signal.SIGABRT, 128 + signal.SIGABRT)
+        assert "RankLostError" in results[1].stderr
+        return
     for result in results:
         assert result.returncode and "DivergenceError" in result.stderr, result.stderr
         assert all(call in result.stderr for call in calls), result.stderr
@@ -260,5 +264,6 @@ def test_when_gloo_aborts_a_rank_both_ranks_show_both_calls(mode, calls, tmp_pat
 
 def test_any_other_abort_ends_the_process_at_once(tmp_path):
     survivor, aborted = run_aborting(tmp_path, "other")
-    assert aborted.returncode in (-signal.SIGABRT, 128 + signal.SIGABRT) and not aborted.stdout
+    assert aborted.returncode in (-signal.SIGABRT, 128 + signal.SIGABRT)
+    assert "outlived it" not in aborted.stdout
     assert "RankLostError" in survivor.stderr

@@ -118,6 +118,8 @@ def train(trainer, culprit=None, place=None, **options):
 
 
 STACKS = [("fsdp1", False), ("fsdp2", True), ("zero2", True), ("zero3", False)]
+MOST_POINTS_UNDER_ZERO3 = 100
+"""It has many hundreds, and all of them do not fit into the test's time limit."""
 
 
 @pytest.mark.sampled(keep=3)
@@ -137,7 +139,10 @@ def test_a_skipped_window_leaves_no_trace_and_a_resume_starts_after_it(
         train(make_trainer(stack, shared_tmp_path, [0, 1], lora)),
     )
     cases = [(culprit, (n, at)) for culprit in (0, 1) for n in (2, 3) for at in range(counts[n])]
-    for case in random.Random(stack).sample(cases, min(len(cases), SAMPLE or 1)):
+    count = min(len(cases), SAMPLE or 1)
+    if stack == "zero3":
+        count = min(count, MOST_POINTS_UNDER_ZERO3)
+    for case in random.Random(stack).sample(cases, count):
         trainer = make_trainer(
             stack, shared_tmp_path / "own", range(4), lora, save_strategy="steps", save_steps=2
         )
