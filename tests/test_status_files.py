@@ -263,7 +263,7 @@ def test_a_new_job_clears_away_all_but_the_latest_of_those_that_are_over(tmp_pat
     past = [write(tmp_path, [note()], f"past{n}", age=100 + n) for n in range(25)]
     recent = write(tmp_path, [note()], "recent", age=5)
     with posting(tmp_path):
-        until(lambda: not past[-1].exists())
+        until(lambda: not any(folder.exists() for folder in past[20:]))
     assert sorted(recent.parent.glob("job-*")) == sorted([recent, *past[:20]])
 
 

@@ -23,6 +23,10 @@ from ..contract.wires import device, until
 from ..contract.wires import fails as fails
 from ..tracing import Recorded, listen
 
+needs_fsdp2_to_average = pytest.mark.skipif(
+    torch.__version__ < "2.9", reason="on Gloo, this torch's FSDP2 sums the gradients"
+)
+
 
 def check_groups(*groups):
     """The next collectives on the world and on these groups give the right values."""

@@ -18,7 +18,7 @@ import collsafe
 from ..contract.wires import on_ranks
 from ..tracing import Trace
 from .stacks import STACKS, Accelerated, Branching, Plain, Zero, adamw
-from .support import ddp, device, fails, fsdp, make_model
+from .support import ddp, device, fails, fsdp, make_model, needs_fsdp2_to_average
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 on_three_ranks = pytest.mark.ranks(3, timeout=120)
@@ -134,7 +134,9 @@ def check_stack(name):
 @pytest.mark.parametrize(
     "name",
     [
-        *("ddp", "fsdp", "zero3"),
+        "ddp",
+        pytest.param("fsdp", marks=needs_fsdp2_to_average),
+        "zero3",
         *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp1", "accelerate")),
         *(pytest.param(f"zero{stage}", marks=pytest.mark.slow) for stage in range(3)),
     ],
@@ -540,7 +542,7 @@ def test_batch_norm_sees_only_real_batches(rank):
 
 
 @on_three_ranks
-@pytest.mark.parametrize("wrap", [ddp, fsdp])
+@pytest.mark.parametrize("wrap", [ddp, pytest.param(fsdp, marks=needs_fsdp2_to_average)])
 def test_a_model_that_is_hidden_from_the_garbage_collector(wrap, rank):
     models = [wrap(make_model(buffers=False)), fsdp(normed())]
     gc.freeze()
@@ -604,7 +606,7 @@ def sync_batch_norm_on_the_host(monkeypatch):
 
 
 @on_three_ranks
-@pytest.mark.parametrize("wrap", [ddp, fsdp])
+@pytest.mark.parametrize("wrap", [ddp, pytest.param(fsdp, marks=needs_fsdp2_to_average)])
 def test_sync_batch_norm_has_the_statistics_of_the_real_batches(wrap, rank, monkeypatch):
     expected = normed()
     optimizer = sgd(expected)

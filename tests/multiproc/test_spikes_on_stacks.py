@@ -15,7 +15,7 @@ from collsafe import NonFiniteError, SpikeError
 from collsafe.integrations._shared import spikes as guard_spikes
 
 from .stacks import flatten, lightning_strategy
-from .support import batch, ddp, fsdp, make_model
+from .support import batch, ddp, fsdp, make_model, needs_fsdp2_to_average
 
 pytestmark = [pytest.mark.ranks(2, timeout=200), pytest.mark.filterwarnings("ignore")]
 BAD_VALUES = (NonFiniteError, SpikeError)
@@ -41,6 +41,7 @@ def spoil_losses(trainer, factors):
     trainer.compute_loss = compute_loss
 
 
+@needs_fsdp2_to_average
 def test_the_norm_of_a_sharded_model_is_that_of_the_plain_one():
     assert dist.get_world_size() == 2
 

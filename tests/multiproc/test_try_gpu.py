@@ -153,4 +153,4 @@ def test_without_a_gpu_it_says_so(tmp_path):
     output = f"--output={tmp_path / 'results.txt'}"
     result = run("-m", "tools.try_gpu", output, cwd=ROOT, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 1
-    assert re.search("No check has run. torch .* finds no GPU", result.stdout)
+    assert re.search("No check has run. (torch .* finds no GPU|It needs torch 2.11)", result.stdout)
