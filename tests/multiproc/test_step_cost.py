@@ -19,6 +19,7 @@ from collsafe._recovery import rechecks
 from collsafe._step.inventory import replicas
 from collsafe._step.restore.marks import Marks
 from collsafe._step.restore.tensors import unobserved_copy
+from collsafe.testing import launch
 
 from .support import launch_for_stack
 
@@ -36,10 +37,10 @@ def check_calls(stack):
     assert calls.total() - calls["_store"] <= MOST_CALLS[stack], calls
 
 
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize("stack", ["DDP", "FSDP2", "FSDP1"])
 def test_a_healthy_step_makes_no_more_calls_than_it_did(stack):
-    check_calls(stack)
+    # A rank that is forked from pytest would inherit whatever earlier tests have left there.
+    launch(functools.partial(check_calls, stack), timeout=120).values()
 
 
 @pytest.mark.slow
