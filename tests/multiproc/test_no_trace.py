@@ -552,6 +552,7 @@ def replace_gradient_under_its_id(weight):
 
 @two_ranks
 def test_a_gradient_that_has_the_id_of_the_one_it_replaces_keeps_the_window(rank):
+    assert dist.get_world_size() == 2
     model = ddp()
     with skipping(model):
         model(batch(0)).sum().backward()
@@ -564,6 +565,7 @@ def test_a_gradient_that_has_the_id_of_the_one_it_replaces_keeps_the_window(rank
             raise MemoryError
         loss.backward()
     assert step.skipped and not step.gradients_dropped
+    assert "rank 1 raised MemoryError" in str(step.error)
     assert flatten([weight.grad for weight in model.parameters()]) == before
 
 

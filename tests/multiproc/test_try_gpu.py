@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -153,4 +154,5 @@ def test_without_a_gpu_it_says_so(tmp_path):
     output = f"--output={tmp_path / 'results.txt'}"
     result = run("-m", "tools.try_gpu", output, cwd=ROOT, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 1
-    assert re.search("No check has run. (torch .* finds no GPU|It needs torch 2.11)", result.stdout)
+    reason = "It needs torch 2.11" if torch.__version__ < "2.11" else "torch .* finds no GPU"
+    assert re.search(f"No check has run. {reason}", result.stdout)

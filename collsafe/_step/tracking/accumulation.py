@@ -81,11 +81,14 @@ class Accumulation:
         self._loop.open_window = None
         if self._update_count != self._history.update_count:
             return
-        gradient = None if is_hidden else _first_gradient(weights())
-        sample = None if gradient is None else GradientMark(gradient)
-        if is_hidden or sample is not None:
-            count = (self._earlier_batches or 0) + 1
-            self._loop.open_window = OpenWindow(count, self._update_count, sample)
+        sample = None
+        if not is_hidden:
+            gradient = _first_gradient(weights())
+            if gradient is None:
+                return
+            sample = GradientMark(gradient)
+        count = (self._earlier_batches or 0) + 1
+        self._loop.open_window = OpenWindow(count, self._update_count, sample)
 
     def note_loss(self) -> None:
         self._loop.open_window = None
