@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 import pytest
 
+from collsafe._protocol.diagnosis.lost_ranks import lost
 from collsafe._protocol.machine import StateMachine
 from collsafe._protocol.membership import Departure, Membership
+from collsafe._protocol.messages import Verdict
 from collsafe._store.departures import DepartureLog
 from collsafe._store.lookout import TeamLookout
 from collsafe._store.members import Members
@@ -132,6 +134,19 @@ def test_a_refusal_names_only_the_ranks_that_were_not_replaced():
     verdict = membership.overdue_end()
     assert [cause.ranks for cause in verdict.causes] == [(1,), (2,)]
     assert verdict.survivors == (0, 3)
+
+
+def test_a_refusal_has_the_supervisors_word_on_how_each_rank_ended():
+    membership = Membership(size=4, budget=1)
+    membership.hear(Departure(1, "host", -11))
+    membership.hear(Departure(2, "host", 3, refusal="the budget is spent"))
+    found = lost([1, 2], {}, "the connection was closed", detail="the last calls")
+    causes = membership.refused(Verdict((found,))).causes
+    assert [cause.message for cause in causes] == [
+        "lost rank 1 on host: the process is gone (it died of SIGSEGV)",
+        "lost rank 2 on host: the process is gone (it exited with status 3)",
+    ]
+    assert [cause.traceback for cause in causes] == ["the last calls", ""]
 
 
 class PlantedFault(NamedTuple):

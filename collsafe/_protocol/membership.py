@@ -22,6 +22,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from collsafe._protocol import report
@@ -47,13 +48,16 @@ class Departure:
     """A clause that says why no rank is replaced from here on. Empty if this one is."""
     generation: int | None = None
     """If a rank has posted the refusal: the last generation whose meeting it has finished."""
+    last_words: str = ""
+    """If the process has killed itself to make way for a newcomer: a clause that says why."""
 
     def cause(self) -> Cause:
         hosts = {self.rank: self.host}
         if self.was_stuck:
             message = f"rank {self.rank} on {self.host} was stuck past the timeout, and was killed"
             return diagnosed(StallError, [self.rank], hosts, message)
-        return lost([self.rank], hosts, f"the process is gone ({describe_status(self.status)})")
+        how = self.last_words or describe_status(self.status)
+        return lost([self.rank], hosts, f"the process is gone ({how})")
 
 
 class Presence(enum.Enum):
@@ -192,6 +196,7 @@ class Membership:
         assert last is not None
         unreplaced = self.departures[self.met_in :] + ([last] if last.status else [])
         problem = Problem(f"the rank cannot be replaced, since {last.refusal}")
+        verdict = with_true_ends(verdict, unreplaced)
         return self._naming(unreplaced, dataclasses.replace(verdict, problem=problem))
 
     def _naming(self, departures: list[Departure], verdict: Verdict) -> Verdict:
@@ -205,6 +210,29 @@ class Membership:
         causes = [departure.cause() for rank, departure in by_rank.items() if rank not in blamed]
         survivors = tuple(rank for rank in range(self._size) if rank not in by_rank)
         return dataclasses.replace(verdict, causes=(*verdict.causes, *causes), survivors=survivors)
+
+
+def with_true_ends(verdict: Verdict, departures: Sequence[Departure]) -> Verdict:
+    """The verdict, with the supervisors' word on how its lost ranks have ended.
+
+    Peers may find a loss before they read the log. They can see an exit status only on their own
+    host, and only until the supervisor has collected the process.
+    """
+    ends: dict[int, Cause] = {}
+    for departure in departures:
+        if departure.status is not None and not departure.was_stuck:
+            ends.setdefault(departure.rank, departure.cause())
+
+    causes = []
+    for cause in verdict.causes:
+        is_loss = report.diagnosis_class(cause) is RankLostError
+        if not is_loss or not ends.keys() >= set(cause.ranks):
+            causes.append(cause)
+            continue
+        first, *others = (ends[rank] for rank in cause.ranks)
+        causes.append(dataclasses.replace(first, traceback=cause.traceback, hint=cause.hint))
+        causes += others
+    return dataclasses.replace(verdict, causes=tuple(causes))
 
 
 def blamed_by(verdict: Verdict) -> set[int]:

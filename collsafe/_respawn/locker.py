@@ -81,17 +81,21 @@ class Locker:
         # Each worker has its own, since a spare must not speak for the rank.
         self.farewell = Slot()
         """Why the worker is ending on purpose, and must not be replaced."""
+        self.last_words = Slot()
+        """Why the worker is ending on purpose, in order to be replaced."""
         self.stage = Slot()
         """A newcomer's ``Stage``."""
 
     def for_new_worker(self) -> Locker:
         locker = copy.copy(self)
         locker.farewell = Slot()
+        locker.last_words = Slot()
         locker.stage = Slot()
         return locker
 
     def close_workers_slots(self) -> None:
         self.farewell.close()
+        self.last_words.close()
         self.stage.close()
 
     def mark(self, serial: int) -> Slot:

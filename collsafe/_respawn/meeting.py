@@ -24,7 +24,7 @@ from collsafe._backends.c10d import current, program
 from collsafe._backends.c10d.job import TorchJob
 from collsafe._protocol import report
 from collsafe._protocol.causes import message_of, verdict_of
-from collsafe._protocol.membership import blamed_by
+from collsafe._protocol.membership import blamed_by, with_true_ends
 from collsafe._protocol.messages import Problem, Verdict
 from collsafe._protocol.sums import Key
 from collsafe._protocol.text import name_ranks
@@ -140,8 +140,8 @@ def _loss_of(member: Member) -> Verdict:
     job = member.job
     if job is None or job.state.verdict is None:
         return Verdict((member.own_departure().cause(),))
-    verdict = job.state.verdict
     missed = members.membership.departures[job.generation :]
+    verdict = with_true_ends(job.state.verdict, missed)
     survivors = set(range(job.size)) - {departure.rank for departure in missed}
     if job.rank == min(survivors, default=job.rank):
         notices.waiting_for_newcomer(verdict)

@@ -34,10 +34,13 @@ class Reporter:
         self.refusal = ""
         """The log's answer to the latest report, if the worker is not replaced."""
 
-    def report(self, status: int | None, was_stuck: bool, refusal: str) -> int | None:
+    def report(
+        self, status: int | None, was_stuck: bool, refusal: str, last_words: str
+    ) -> int | None:
         """Tell the peers of the worker's end. Returns the new generation, if it is replaced."""
         rank = self._locker.rank.get()
-        departure = Departure(rank, socket.gethostname(), status, was_stuck, refusal)
+        host = socket.gethostname()
+        departure = Departure(rank, host, status, was_stuck, refusal, last_words=last_words)
         try:
             log = self._connect(timing.PROBE_WAIT)
             if log is None:

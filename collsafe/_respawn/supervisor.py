@@ -216,7 +216,10 @@ class _Supervisor:
             refusal = f"the program has ended on rank {self._locker.rank.get()}"
         # A worker that ends on purpose has told its peers why, and they need not hear it twice.
         told_status = None if refusal else status
-        generation = self._reporter.report(told_status, self._is_worker_evicted, refusal)
+        last_words = worker.locker.last_words.get() or ""
+        generation = self._reporter.report(
+            told_status, self._is_worker_evicted, refusal, last_words
+        )
         if not refusal and self._reporter.refusal:
             # The peers may have found the loss by themselves, and never read the reason.
             log.error(

@@ -253,6 +253,7 @@ def _die_if_poisoned(member: Member, error: BaseException | None) -> None:
         return
     verdict = Verdict(causes_of(error, dist.get_rank(), ""), problem=problem)
     log.error("collsafe: this process ends, to be replaced. %s", report.render(verdict))
+    member.life.locker.last_words.put(f"it ended itself, since {problem.detail}")
     os.kill(os.getpid(), signal.SIGKILL)
 
 

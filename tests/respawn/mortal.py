@@ -23,6 +23,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import collsafe
+from collsafe._protocol.membership import Membership
+from collsafe._runtime import processes
 
 BATCH_COUNT = 12
 POLL_SECONDS = 0.01
@@ -86,6 +88,22 @@ def is_idle(pid):
     return int(ignored, 16) >> (signal.SIGTERM - 1) & 1
 
 
+def find_loss_first(lost_rank):
+    """Have this rank find that loss with no exit status, and before the supervisor reports it."""
+    life_file = FOLDER / f"life {lost_rank}.0"
+    until(life_file.read_text)
+    supervisor = processes.parent(int(life_file.read_text().split()[0]))
+    os.kill(supervisor, signal.SIGSTOP)
+    processes.status = lambda pid, started: 0
+    pauses_on = Membership.pauses_on
+
+    def pause_and_wake_supervisor(membership, verdict):
+        os.kill(supervisor, signal.SIGCONT)
+        return pauses_on(membership, verdict)
+
+    Membership.pauses_on = pause_and_wake_supervisor
+
+
 def act(action, argument="", next_action=""):
     number = getattr(signal, f"SIG{argument}", None)
     if action == "self":
@@ -106,6 +124,8 @@ def act(action, argument="", next_action=""):
         until(lambda: not os.path.exists(f"/proc/{pid_of(int(argument))}"))
     elif action == "await note":
         until(lambda: argument in (FOLDER / "notes").read_text())
+    elif action == "find loss first":
+        find_loss_first(int(argument))
     elif action == "sleep":
         time.sleep(float(argument))
     elif action == "stuck":

@@ -145,8 +145,16 @@ def test_each_kind_of_death_is_replaced_with_no_launcher_to_host_the_store(tmp_p
     check_goes_on(ended, weights, 5)
     for cause in ("died of SIGSEGV", "died of SIGABRT", "status 3", "died of SIGTERM", "poisoned"):
         assert cause in ended.output
+    assert "it ended itself, since the CUDA context is poisoned" in ended.output
+    assert "SIGKILL" not in ended.output
     assert ended.noted("exit hook") == ["0.3", "1.2"]
     assert ended.output.count("is done") == 2  # It is buffered until the exit.
+
+
+def test_a_loss_that_a_peer_finds_first_is_told_with_its_true_cause(tmp_path, weights):
+    ended = run_bare(tmp_path, *RESPAWN, events=["0:1:find loss first:1", "1:3:segfault"])
+    check_goes_on(ended, weights, 1)
+    assert "the process is gone (it died of SIGSEGV)" in ended.output
 
 
 @pytest.mark.slow
