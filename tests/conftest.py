@@ -34,6 +34,10 @@ def pytest_collection_modifyitems(items):
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton's bindings report their frozen objects as leaks.
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     reason = item.get_closest_marker("simulated") and simdevice.unavailable()

@@ -35,7 +35,7 @@ class Reporter:
         """The log's answer to the latest report, if the worker is not replaced."""
 
     def report(
-        self, status: int | None, was_stuck: bool, refusal: str, last_words: str
+        self, status: int | None, was_stuck: bool, refusal: str, last_words: str = ""
     ) -> int | None:
         """Tell the peers of the worker's end. Returns the new generation, if it is replaced."""
         rank = self._locker.rank.get()

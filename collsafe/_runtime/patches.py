@@ -63,6 +63,7 @@ class Patch(str, enum.Enum):
 
     # These stay until the process ends.
     CHILDREN = "The method that runs a child of multiprocessing"
+    CHILDS_ERROR = "traceback.print_exc, in a child of multiprocessing"
     FIRST_UPDATE = "A global hook on an optimizer's step, which warns of options with no effect"
     STACK_DUMPS = "faulthandler's handler of a real-time signal, and its timer"
     PROCESS_HOOKS = "Hooks for exit and fork, and an attribute on MPI's COMM_SELF"

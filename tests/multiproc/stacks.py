@@ -463,7 +463,13 @@ def offloaded(stage, window, *what, **options):
     )
 
 
-PREFETCHING = {"stage3_prefetch_bucket_size": 300, "stage3_param_persistence_threshold": 20}
+def prefetching_zero():
+    if start_deepspeed().__version__.startswith(("0.18.", "0.19.")):
+        pytest.skip("on Gloo, this DeepSpeed does not wait for all of its persistent parameters")
+    sizes = {"stage3_prefetch_bucket_size": 300, "stage3_param_persistence_threshold": 20}
+    return Zero(3, zero=sizes, wall_clock_breakdown=True)
+
+
 BF16 = {"bf16": {"enabled": True}}
 STACKS = {
     "ddp": lambda: Plain(ddp()),
@@ -514,5 +520,5 @@ STACKS = {
     "zero3_offload": lambda: offloaded(3, 2, "optimizer", "param"),
     "zero0_pipeline": lambda: ZeroPipeline(0),
     "zero1_pipeline_2d": lambda: ZeroPipeline(1, **BF16),
-    "zero3_prefetch": lambda: Zero(3, zero=PREFETCHING, wall_clock_breakdown=True),
+    "zero3_prefetch": prefetching_zero,
 }

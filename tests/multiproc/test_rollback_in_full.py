@@ -68,6 +68,7 @@ def test_transforms_give_what_they_give_outside_a_block(layer):
 
 @one_rank
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_a_trace_has_only_the_programs_operators():
     def operators():
         return [node.kind() for node in torch.jit.trace(model, torch.ones(4)).graph.nodes()]

@@ -55,5 +55,6 @@ def test_a_step_is_retried_another_is_skipped_and_the_run_finishes(tmp_path):
     state = json.loads((tmp_path / "out/checkpoint-6/trainer_state.json").read_text())
     last_log = state["log_history"][-1]
     assert (last_log["retries"], last_log["skips"]) == (1, 1), result.stderr
-    lines = [line for path in tmp_path.glob("logs/*") for line in path.read_text().splitlines()]
+    journals = tmp_path.glob("logs/*.jsonl")
+    lines = [line for path in journals for line in path.read_text().splitlines()]
     assert {"retry", "skip"} <= {json.loads(line)["kind"] for line in lines}

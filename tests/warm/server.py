@@ -7,6 +7,7 @@ returns all the way to the end of this file, so that the interpreter shuts down 
 The keeper tells the client the script's process id and then its exit status, each on a line.
 """
 
+import atexit
 import builtins
 import contextlib
 import gc
@@ -40,6 +41,7 @@ def preload(modules):
     if hasattr(instantiator, "_TEMP_DIR"):
         instantiator._TEMP_DIR.cleanup()
     gc.freeze()  # So that a fork's first collection does not touch, and so copy, every page.
+    atexit.register(gc.unfreeze)  # Or Triton's bindings report their frozen objects as leaks.
 
 
 def fork():

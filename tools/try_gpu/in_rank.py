@@ -19,6 +19,6 @@ def prepare_and_call(function: Callable[[], object]) -> object:
     return function()
 
 
-def _unpickle_without_numpy(tensor: Any, size: Any, group: object) -> object:
+def _unpickle_without_numpy(tensor: Any, size: Any, *_: object, **__: object) -> object:
     """torch's collectives on objects, which the checks use, get their bytes through NumPy."""
     return pickle.loads(bytes(tensor.cpu().tolist())[:size])

@@ -432,3 +432,4 @@ def _close_at_exit(pid: int) -> None:
     if multiprocessing.parent_process() is not None:
         # A child of ``multiprocessing`` may exit without running the hooks of ``atexit``.
         multiprocessing.util.Finalize(None, close_child, exitpriority=0)
+        program.before_child_prints_its_error(close_child)

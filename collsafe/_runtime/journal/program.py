@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import dis
+import functools
 import os
 import sys
 import threading
+import traceback
+from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from collsafe._runtime.cpython import frames
 
@@ -64,8 +68,26 @@ def _runs_program(frame: FrameType) -> bool:
     """Whether this is the top level of the script, or of a child of ``multiprocessing``."""
     if frames.module_of(frame) == "__main__" and frame.f_code.co_name == "<module>":
         return True
-    caller = frame.f_back
-    if caller is None:
-        return False
-    is_called_by_process = frames.module_of(caller) == "multiprocessing.process"
-    return is_called_by_process and caller.f_code.co_name == "_bootstrap"
+    return frame.f_back is not None and _starts_child(frame.f_back)
+
+
+def _starts_child(frame: FrameType) -> bool:
+    is_of_process = frames.module_of(frame) == "multiprocessing.process"
+    return is_of_process and frame.f_code.co_name == "_bootstrap"
+
+
+def before_child_prints_its_error(callback: Callable[[], None]) -> None:
+    """Call it in a child of ``multiprocessing``. ``callback`` runs while that error is handled.
+
+    Such a child never calls ``sys.excepthook``. In newer versions of Python, its exit hooks also
+    run only after the error has been forgotten.
+    """
+    print_exc = traceback.print_exc
+
+    @functools.wraps(print_exc)
+    def call_and_print(*args: Any, **kwargs: Any) -> None:
+        if _starts_child(sys._getframe(1)):
+            callback()
+        print_exc(*args, **kwargs)
+
+    traceback.print_exc = call_and_print
