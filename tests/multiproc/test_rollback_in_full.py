@@ -13,6 +13,7 @@ from torch.nn.utils import prune
 import collsafe
 from collsafe._recovery.block import StepBlock
 from collsafe._recovery.options import Scope, checked_options
+from collsafe._step.restore.marks import Marks, mark_of
 from collsafe._step.tracked_step import SharedStart
 
 from .stacks import adamw
@@ -224,6 +225,38 @@ def test_a_new_model_in_every_step_costs_few_collections(is_enabled, expected, m
         with skipping(models[-1]):
             pass
     assert collected_at == expected
+
+
+# Weights that move to memory which was known before
+
+
+@one_rank
+def test_weights_that_trade_their_memory_are_put_back():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    first, second = model[0].weight, model[1].weight
+    expected = first.tolist(), second.tolist()
+    with skipping(model) as step:
+        first.data, second.data = second.data, first.data
+        fail_on(0)
+    assert step.skipped
+    assert (first.tolist(), second.tolist()) == expected
+
+
+@pytest.mark.parametrize("beside", [[], [torch.ones(2).to_sparse()]], ids=["alone", "sparse"])
+def test_new_memory_at_the_old_address_counts_as_a_write(beside):
+    """An allocator does so in ``model.half().float()``. Here the address is chosen by hand."""
+    address = bytearray(16)
+    weight = torch.frombuffer(address, dtype=torch.float32)
+    mark = mark_of(weight)
+    marks = Marks([weight, *beside])
+    assert not marks.has_changed(weight)
+    assert marks.covers(Marks([weight, *beside]))
+
+    weight.data = torch.frombuffer(address, dtype=torch.float32)
+    assert (weight.data_ptr(), weight._version) == mark[:2]
+    assert mark_of(weight) != mark
+    assert marks.has_changed(weight)
+    assert not marks.covers(Marks([weight, *beside]))
 
 
 # A flag and the write that it describes

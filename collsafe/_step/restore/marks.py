@@ -1,7 +1,8 @@
 """Notice writes to tensors without copying or reading them.
 
 A tensor's *mark* is its place and its version, which torch raises with each write in place. The
-*place* is the address of its memory, or its id if it has no memory of its own.
+*place* is the address of its memory, or its id if it has no memory of its own. An allocator
+soon gives out an address again, so the mark also has a weak reference to that memory.
 """
 
 from __future__ import annotations
@@ -10,7 +11,9 @@ import contextlib
 import functools
 import itertools
 import operator
+import weakref
 from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -19,27 +22,42 @@ from collsafe._torch import survey
 
 __protected__ = True
 
-Mark = tuple[int, int]
-
 version_of = operator.attrgetter("_version")
 _shard_of = operator.attrgetter(survey.LOCAL_SHARD)
+
+
+class Mark(NamedTuple):
+    place: int
+    version: int
+    memory: weakref.ref[torch.UntypedStorage] | None = None
+    """None if the place is an id."""
 
 
 def mark_of(tensor: torch.Tensor) -> Mark:
     with torch._C.DisableTorchFunction():
         version = 0 if tensor.is_inference() else tensor._version
+        if not survey.is_plain(tensor):
+            return Mark(id(tensor), version)
         try:
-            place = tensor.data_ptr() if survey.is_plain(tensor) else id(tensor)
+            return Mark(tensor.data_ptr(), version, weakref.ref(tensor.untyped_storage()))
         except RuntimeError:  # It has no address, as when it is left over from ``functionalize``.
-            place = id(tensor)
-    return place, version
+            return Mark(id(tensor), version)
 
 
 def places_of(tensors: Sequence[torch.Tensor]) -> list[int]:
     with contextlib.suppress(RuntimeError):  # One of them is sparse.
         if PLAIN_CLASSES.issuperset(map(type, tensors)):
             return list(map(torch.Tensor.data_ptr, tensors))
-    return [place for place, _ in map(mark_of, tensors)]
+    return [mark.place for mark in map(mark_of, tensors)]
+
+
+class _PlainMarks(NamedTuple):
+    """The marks of some plain tensors, with the id of each. A list is quick to fill."""
+
+    ids: list[int]
+    places: list[int]
+    versions: list[int]
+    memories: list[weakref.ref[torch.UntypedStorage]]
 
 
 class Marks:
@@ -48,12 +66,15 @@ class Marks:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._places: list[int] = []
         self._versions: list[int] = []
+        self._plain: list[_PlainMarks] = []
         if tensors:
             self.add(tensors)
 
     def add(self, tensors: Sequence[torch.Tensor]) -> None:
         vars(self).pop("_marks", None)
         vars(self).pop("_next_places", None)
+        vars(self).pop("_own_marks", None)
+        vars(self).pop("_plain_ids", None)
 
         # This runs on every parameter in every step, so the usual cases stay in C.
         classes = list(map(type, tensors))
@@ -68,9 +89,11 @@ class Marks:
         try:
             places = list(map(torch.Tensor.data_ptr, tensors))
             versions = list(map(version_of, tensors))
+            memories = list(map(weakref.ref, map(torch.Tensor.untyped_storage, tensors)))
         except RuntimeError:  # One is sparse, or was made in inference mode.
             self._add_singly(tensors)
         else:
+            self._plain.append(_PlainMarks(list(map(id, tensors)), places, versions, memories))
             self._places += places
             self._versions += versions
 
@@ -85,19 +108,30 @@ class Marks:
             self._versions += versions
 
     def _add_singly(self, tensors: Sequence[torch.Tensor]) -> None:
-        for place, version in map(mark_of, tensors):
+        for tensor in tensors:
+            place, version, memory = mark_of(tensor)
             self._places.append(place)
             self._versions.append(version)
+            if memory is not None:
+                self._plain.append(_PlainMarks([id(tensor)], [place], [version], [memory]))
 
     def covers(self, later: Marks) -> bool:
         """Whether none of the tensors that ``later`` has marked has changed since these marks."""
-        return later._marks <= self._marks
+        return later._marks <= self._marks and later._own_marks <= self._own_marks
 
     def has_changed(self, tensor: torch.Tensor) -> bool:
         if type(tensor) in PLAIN_CLASSES and tensor.is_meta:
             return False
-        present_marks = map(mark_of, _with_shard(tensor))
-        changed_places = [mark[0] for mark in present_marks if mark not in self._marks]
+        if id(tensor) in self._plain_ids:
+            # Only its own mark counts, since it may have taken over another tensor's memory.
+            place, version, memory = mark_of(tensor)
+            return (id(tensor), place, version, id(memory)) not in self._own_marks
+
+        changed_places = [
+            mark.place
+            for mark in map(mark_of, _with_shard(tensor))
+            if (mark.place, mark.version) not in self._marks
+        ]
         if survey.is_plain(tensor):
             return bool(changed_places)
 
@@ -111,8 +145,24 @@ class Marks:
         return any(place != 0 and place in known_places for place in changed_places)
 
     @functools.cached_property
-    def _marks(self) -> set[Mark]:
+    def _marks(self) -> set[tuple[int, int]]:
         return set(zip(self._places, self._versions, strict=True))
+
+    @functools.cached_property
+    def _own_marks(self) -> set[tuple[int, int, int, int]]:
+        """For each plain tensor: its id, its place, its version, and the id of its ``memory``.
+
+        A dead weak reference has no hash. Its id serves, since Python gives out the same reference
+        to an object for as long as that reference is held.
+        """
+        marks: set[tuple[int, int, int, int]] = set()
+        for ids, places, versions, memories in self._plain:
+            marks.update(zip(ids, places, versions, map(id, memories), strict=True))
+        return marks
+
+    @functools.cached_property
+    def _plain_ids(self) -> set[int]:
+        return {tensor_id for plain in self._plain for tensor_id in plain.ids}
 
     @functools.cached_property
     def _next_places(self) -> dict[int, int]:

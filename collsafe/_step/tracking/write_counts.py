@@ -39,7 +39,7 @@ class WriteCounts:
         if survey.is_emptied(weight):
             return
         if alias is None:
-            self._former_places[id(weight)].append(mark_of(weight)[0])
+            self._former_places[id(weight)].append(mark_of(weight).place)
             return
         counters = self._counters[id(weight)]
         with unobserved():
@@ -69,11 +69,11 @@ class WriteCounts:
         count = self._by_older_aliases.get(key, 0)
         count += sum(map(version_of, self._counters.get(key, ())))  # An alias starts at version 0.
         if key in self._former_places:
-            places = [*self._former_places[key], mark_of(weight)[0]]
+            places = [*self._former_places[key], mark_of(weight).place]
             count += sum(itertools.starmap(operator.ne, itertools.pairwise(places)))
         if not self._marks.has_changed(weight):
             return count
-        _, version = mark_of(weight)
+        version = mark_of(weight).version
         count += max(version - self._version_by_id.get(key, version), 0)
         return max(count, 1)
 
@@ -87,4 +87,4 @@ def _versions_of(weights: Sequence[torch.Tensor]) -> list[int]:
         with torch._C.DisableTorchFunction():
             return list(map(version_of, weights))
     except RuntimeError:  # One of the weights was made in inference mode, and has no version.
-        return [version for _, version in map(mark_of, weights)]
+        return [mark.version for mark in map(mark_of, weights)]
