@@ -13,7 +13,7 @@ from torch import nn
 
 from collsafe._step.inventory import inventory
 from collsafe._step.inventory.register import are_referred_to
-from collsafe._step.restore.marks import places_of
+from collsafe._step.restore.marks import forms_of, places_of
 from collsafe._step.restore.tensors import SMALL_BYTES, is_freed
 from collsafe._torch import survey
 from collsafe._torch.device import memory
@@ -41,11 +41,15 @@ class Bundle(NamedTuple):
     shapes: list[torch.Size]
     byte_views: list[torch.Tensor]
 
-    def split(self, copy: torch.Tensor) -> Iterator[tuple[int, torch.Size, torch.Tensor]]:
-        """Position, shape and flat values of each buffer in a copy of the bundle."""
+    def split(self, copy: torch.Tensor) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        """For each buffer: its position, a view of its memory, and its values in the copy."""
         copied_bytes = copy.split(list(map(len, self.byte_views)))
-        for position, shape, values in zip(self.positions, self.shapes, copied_bytes, strict=True):
-            yield position, shape, values.view(self.dtype)
+        members = zip(self.positions, self.shapes, self.byte_views, copied_bytes, strict=True)
+        for position, shape, in_place, values in members:
+            yield position, self._read(in_place, shape), self._read(values, shape)
+
+    def _read(self, flat_bytes: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+        return flat_bytes.view(self.dtype).view(shape)
 
 
 class Layout:
@@ -98,8 +102,7 @@ def _slots_of(modules: Sequence[nn.Module], tables: Sequence[_Table]) -> Iterato
 def _signature(tables: Sequence[_Table], buffers: Sequence[torch.Tensor]) -> object:
     """A value that is quick to work out, and changes when a layout is no longer valid."""
     with torch._C.DisableTorchFunction():
-        sizes = list(map(torch.Tensor.numel, buffers))
-        return list(map(len, tables)), places_of(buffers), sizes
+        return list(map(len, tables)), places_of(buffers), forms_of(buffers)
 
 
 def _can_be_bundled(buffer: torch.Tensor) -> bool:

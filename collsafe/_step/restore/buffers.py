@@ -9,14 +9,7 @@ from torch import nn
 
 from collsafe._protocol.messages import Problem
 from collsafe._step.restore.buffer_layout import layout_of
-from collsafe._step.restore.tensors import (
-    Held,
-    SavedTensors,
-    is_changed_flag,
-    is_flag,
-    is_same_kind,
-    write_back,
-)
+from collsafe._step.restore.tensors import Held, PartCopy, SavedTensors, is_flag, is_same_kind
 
 __protected__ = True
 
@@ -53,7 +46,7 @@ class SavedBuffers(SavedTensors):
 
     def changed_flag_ids(self) -> set[int]:
         bundled = self._bundled() if self._bundle_copies is not None else ()
-        ids = {id(buffer) for buffer, values in bundled if is_changed_flag(buffer, values)}
+        ids = {id(copy.part) for copy in bundled if copy.is_changed_flag()}
         for module, key, _ in self._rebound():
             present = _buffer_of(module, key)
             if present is not None and is_flag(present):
@@ -62,23 +55,19 @@ class SavedBuffers(SavedTensors):
 
     def restore(self, left_alone: Container[int]) -> None:
         super().restore(left_alone)
-        with torch.inference_mode():  # This mode may write to normal and inference tensors alike.
-            for buffer, values in self._bundled():
-                if id(buffer) not in left_alone:
-                    write_back(buffer, values)
+        for copy in self._bundled():
+            if id(copy.part) not in left_alone:
+                copy.restore()
         for module, key, before in self._rebound():
             concerned = (module, before, _buffer_of(module, key))
             if not any(thing is not None and id(thing) in left_alone for thing in concerned):
                 _rebind(module, key, before)
 
-    def _bundled(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each buffer in a bundle, with the values that it had."""
+    def _bundled(self) -> Iterator[PartCopy]:
+        """The copy of each buffer that is in a bundle."""
         for bundle, copy in zip(self._layout.bundles, self._bundle_copies or (), strict=True):
-            for position, shape, values in bundle.split(copy):
-                buffer = self.tensors[position]
-                if buffer.numel() == shape.numel():
-                    shape = buffer.shape  # A layout also fits a view with another shape.
-                yield buffer, values.view(shape)
+            for position, in_place, values in bundle.split(copy):
+                yield PartCopy(self.tensors[position], in_place, values)
 
     def _rebound(self) -> Iterator[tuple[nn.Module, str, torch.Tensor | None]]:
         for slot in self._layout.slots:

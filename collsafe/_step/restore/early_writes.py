@@ -17,10 +17,10 @@ from typing import Any
 import torch
 
 from collsafe._step.inventory.inventory import PLAIN_CLASSES
-from collsafe._step.restore.marks import Marks, version_of
+from collsafe._step.restore.marks import Marks, form_of, mark_of, version_of
 from collsafe._step.restore.tensors import SMALL_BYTES, TensorCopy, unobserved
 from collsafe._torch import survey
-from collsafe._torch.device import devices
+from collsafe._torch.device import devices, memory
 
 __protected__ = True
 
@@ -40,10 +40,31 @@ class EarlyWrites:
         self._copies: dict[int, TensorCopy] = {}
         self._counters: dict[int, list[torch.Tensor]] = defaultdict(list)
         """By a tensor's id: tensors that share the version counters of its aliases."""
+        self._counters_by_memory: dict[int, dict[range, list[torch.Tensor]]] = defaultdict(dict)
+        """The same for aliases of aliases: by the id of a mark's ``memory``, then by addresses."""
+        self._forms: dict[int, object] = {}
+        """By a tensor's id: its form before the first assignment to its ``data``."""
 
     def __contains__(self, tensor: Any) -> bool:
+        key = id(tensor)
+        if key in self._forms and self._forms[key] != form_of(tensor):
+            return True
+        if self._counters_by_memory and self._is_written_by_address(tensor):
+            return True
         # An alias starts at version 0, so any other version means a write.
-        return any(map(version_of, self._counters.get(id(tensor), ())))
+        return any(map(version_of, self._counters.get(key, ())))
+
+    def _is_written_by_address(self, tensor: torch.Tensor) -> bool:
+        """The addresses matter, since many tensors may lie in one memory, such as a mapped file."""
+        counters_by_addresses = self._counters_by_memory.get(id(mark_of(tensor).memory))
+        if not counters_by_addresses:
+            return False
+        own = _addresses_of(tensor)
+        return any(
+            any(map(version_of, counters))
+            for other, counters in counters_by_addresses.items()
+            if other.start < own.stop and own.start < other.stop
+        )
 
     def has_changed(self, tensor: torch.Tensor) -> bool:
         return tensor in self or self._marks.has_changed(tensor)
@@ -80,9 +101,11 @@ class EarlyWrites:
 
     def note_alias(self, tensor: torch.Tensor, alias: torch.Tensor | None) -> None:
         """Note that the step has taken an alias of the tensor. None means assigning to ``data``."""
+        if alias is None and id(tensor) not in self._forms:
+            self._forms[id(tensor)] = form_of(tensor)
         may_copy = self._spare_bytes and id(tensor) not in self._copies
         if alias is None and not may_copy:
-            return  # The marks show an assignment.
+            return  # The mark or the form shows an assignment.
         if survey.is_emptied(tensor) or tensor in self:
             return
         with unobserved():
@@ -95,6 +118,15 @@ class EarlyWrites:
                 del counters[1:-_MAX_ALIASES_PER_TENSOR]
                 counters.append(version_counter_of(alias))
 
+    def note_alias_of_alias(self, alias: torch.Tensor) -> None:
+        """Note the ``data`` of a tensor in marked memory, such as a value of ``state_dict()``."""
+        counters_by_addresses = self._counters_by_memory[id(mark_of(alias).memory)]
+        counters = counters_by_addresses.setdefault(_addresses_of(alias), [])
+        if not any(map(version_of, counters)):
+            del counters[1:-_MAX_ALIASES_PER_TENSOR]
+            with unobserved():
+                counters.append(version_counter_of(alias))
+
     def note_hidden_write(self, tensor_id: int) -> None:
         self._counters[tensor_id].append(_raised_counter())
 
@@ -104,7 +136,7 @@ class EarlyWrites:
         return lambda: self._marks.add(unchanged)
 
     def has_taken_aliases(self) -> bool:
-        return bool(self._counters)
+        return bool(self._counters or self._counters_by_memory or self._forms)
 
     def learn(self, tensors: Iterable[torch.Tensor]) -> None:
         """Have later steps copy those of the tensors that have changed."""
@@ -124,6 +156,12 @@ class EarlyWrites:
         """None if the tensor cannot be put back."""
         copy = self._copies.get(id(tensor))
         return copy if copy is not None and copy.can_restore() else None
+
+
+def _addresses_of(tensor: torch.Tensor) -> range:
+    with unobserved():
+        extent = memory.bytes_of(tensor)
+        return range(extent.data_ptr(), extent.data_ptr() + extent.nbytes)
 
 
 def _size_of(tensor: torch.Tensor) -> int:

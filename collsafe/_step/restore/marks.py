@@ -22,6 +22,8 @@ from collsafe._torch import survey
 
 __protected__ = True
 
+MemoryReference = weakref.ref[torch.UntypedStorage]
+
 version_of = operator.attrgetter("_version")
 _shard_of = operator.attrgetter(survey.LOCAL_SHARD)
 
@@ -29,7 +31,7 @@ _shard_of = operator.attrgetter(survey.LOCAL_SHARD)
 class Mark(NamedTuple):
     place: int
     version: int
-    memory: weakref.ref[torch.UntypedStorage] | None = None
+    memory: MemoryReference | None = None
     """None if the place is an id."""
 
 
@@ -51,13 +53,29 @@ def places_of(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [mark.place for mark in map(mark_of, tensors)]
 
 
+def form_of(tensor: torch.Tensor) -> object:
+    """How the tensor reads its memory. ``x.data = x.data.t()`` changes this, and not the mark."""
+    with torch._C.DisableTorchFunction():
+        if not survey.is_plain(tensor):
+            return None
+        return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def forms_of(tensors: Sequence[torch.Tensor]) -> object:
+    """A value that changes with the shape or the strides of any of the tensors."""
+    with contextlib.suppress(RuntimeError):  # One of them is sparse or nested.
+        if PLAIN_CLASSES.issuperset(map(type, tensors)):
+            return list(map(torch.Tensor.size, tensors)), list(map(torch.Tensor.stride, tensors))
+    return list(map(form_of, tensors))
+
+
 class _PlainMarks(NamedTuple):
     """The marks of some plain tensors, with the id of each. A list is quick to fill."""
 
     ids: list[int]
     places: list[int]
     versions: list[int]
-    memories: list[weakref.ref[torch.UntypedStorage]]
+    memories: list[MemoryReference]
 
 
 class Marks:
@@ -114,6 +132,15 @@ class Marks:
             self._versions.append(version)
             if memory is not None:
                 self._plain.append(_PlainMarks([id(tensor)], [place], [version], [memory]))
+
+    def memories(self, but_ids: Container[int]) -> list[MemoryReference]:
+        """The memory of each plain tensor that has none of these ids."""
+        return [
+            memory
+            for plain in self._plain
+            for tensor_id, memory in zip(plain.ids, plain.memories, strict=True)
+            if tensor_id not in but_ids
+        ]
 
     def covers(self, later: Marks) -> bool:
         """Whether none of the tensors that ``later`` has marked has changed since these marks."""

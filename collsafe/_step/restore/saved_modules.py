@@ -15,6 +15,7 @@ from collsafe._step.restore.buffers import SavedBuffers
 from collsafe._step.restore.change import Change
 from collsafe._step.restore.contents import SavedContents
 from collsafe._step.restore.hook_tables import SavedHooks
+from collsafe._step.restore.marks import MemoryReference
 from collsafe._step.restore.members import SavedMembers
 from collsafe._step.restore.parameter_groups import SavedGroups
 from collsafe._step.restore.tensors import SavedTensors
@@ -62,6 +63,9 @@ class SavedModules:
     def watched_ids(self) -> set[int]:
         """The ids of the tensors that were too large to copy."""
         return self.buffers.watched_ids() | self._contents.tensors.watched_ids()
+
+    def watched_memories(self) -> list[MemoryReference]:
+        return self.buffers.watched_memories() + self._contents.tensors.watched_memories()
 
     def learn(
         self, ignored_ids: Callable[[], Container[int]], written: Container[torch.Tensor]

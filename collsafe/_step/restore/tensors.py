@@ -12,7 +12,7 @@ from torch import nn
 
 from collsafe._protocol.messages import Problem
 from collsafe._step.inventory import inventory
-from collsafe._step.restore.marks import Mark, mark_of
+from collsafe._step.restore.marks import Mark, MemoryReference, form_of, mark_of
 from collsafe._torch import survey
 from collsafe._torch.device import memory
 
@@ -62,8 +62,31 @@ def unobserved_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone()
 
 
+class PartCopy(NamedTuple):
+    """The values of a plain tensor, and the memory that they lay in."""
+
+    part: torch.Tensor
+    in_place: torch.Tensor
+    values: torch.Tensor
+
+    def is_changed_flag(self) -> bool:
+        part, _, values = self
+        if not is_flag(values) or is_freed(part):
+            return False
+        return not (is_same_kind(part, values) and torch.equal(_bytes(part), _bytes(values)))
+
+    def restore(self) -> None:
+        part, in_place, values = self
+        has_moved = part.data_ptr() != in_place.data_ptr() or form_of(part) != form_of(in_place)
+        if has_moved and is_same_kind(part, in_place):
+            with torch.inference_mode(False):
+                part.data = in_place  # The part's present memory may be another tensor's.
+        with torch.inference_mode():  # This mode may write to normal and inference tensors alike.
+            _write_back(part, values)
+
+
 class TensorCopy:
-    """The values of a tensor, which may be sharded or quantised, and the memory they lay in."""
+    """A copy of a tensor, which may be sharded or quantised."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
@@ -71,7 +94,7 @@ class TensorCopy:
         for part in survey.parts(tensor):
             if not is_freed(part):
                 in_place = part.detach()
-                self._parts.append((part, in_place, in_place.clone()))
+                self._parts.append(PartCopy(part, in_place, in_place.clone()))
 
     def can_restore(self) -> bool:
         """False if there are no values, or if the tensor has since been cast or moved."""
@@ -84,12 +107,8 @@ class TensorCopy:
         )
 
     def restore(self) -> None:
-        for part, in_place, values in self._parts:
-            has_moved = part.data_ptr() != in_place.data_ptr()
-            if has_moved and is_same_kind(part, in_place):
-                part.data = in_place  # The part's present memory may be another tensor's.
-            with torch.inference_mode():  # This mode may write to normal and inference tensors.
-                write_back(part, values)
+        for copy in self._parts:
+            copy.restore()
 
 
 class Held(NamedTuple):
@@ -113,8 +132,8 @@ class SavedTensors:
         self._watched: list[Held] = []
         self._marks: list[Mark | None] = []
         """The mark of each watched tensor. None once the tensor has been written to."""
-        self._clones: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
-        """Each copied tensor, one of its parts, and the values of that part."""
+        self._clones: list[tuple[torch.Tensor, PartCopy]] = []
+        """Each copied tensor, with the copy of one of its parts."""
         for held in tensors:
             if not self._try_to_copy(held):
                 self._watched.append(held)
@@ -133,15 +152,19 @@ class SavedTensors:
         is_worth_a_copy = is_small or (id(held.module()), held.key) in _known_to_change
         if not (parts and is_worth_a_copy) or any(map(is_freed, parts)):
             return False
-        self._clones += [(held.tensor, part, part.detach().clone()) for part in parts]
+        copies = [PartCopy(part, part.detach(), part.detach().clone()) for part in parts]
+        self._clones += [(held.tensor, copy) for copy in copies]
         return True
 
     def watched_ids(self) -> set[int]:
         return {id(held.tensor) for held in self._watched}
 
+    def watched_memories(self) -> list[MemoryReference]:
+        return [mark.memory for mark in self._marks if mark and mark.memory]
+
     def changed_flag_ids(self) -> set[int]:
         """The ids of the tensors that hold one truth value or count, and have changed."""
-        return {id(part) for _, part, values in self._clones if is_changed_flag(part, values)}
+        return {id(copy.part) for _, copy in self._clones if copy.is_changed_flag()}
 
     def note_writes(self) -> None:
         """Remember which tensors have changed so far, so that ``forgive_writes`` leaves them so."""
@@ -190,10 +213,9 @@ class SavedTensors:
         return None
 
     def restore(self, left_alone: Container[int]) -> None:
-        with torch.inference_mode():  # This mode may write to normal and inference tensors alike.
-            for tensor, part, values in self._clones:
-                if id(tensor) not in left_alone and id(part) not in left_alone:
-                    write_back(part, values)
+        for tensor, copy in self._clones:
+            if id(tensor) not in left_alone and id(copy.part) not in left_alone:
+                copy.restore()
 
 
 def _is_among(held: Held, ids: Container[int]) -> bool:
@@ -214,13 +236,7 @@ def is_flag(tensor: torch.Tensor) -> bool:
     return tensor.numel() == 1 and not tensor.is_floating_point()
 
 
-def is_changed_flag(tensor: torch.Tensor, values: torch.Tensor) -> bool:
-    if not is_flag(values) or is_freed(tensor):
-        return False
-    return not (is_same_kind(tensor, values) and torch.equal(_bytes(tensor), _bytes(values)))
-
-
-def write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
+def _write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Write the values into the tensor, through ``data``, and only if they differ.
 
     An autograd graph from before the block may still need the tensor.

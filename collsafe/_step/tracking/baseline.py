@@ -15,6 +15,7 @@ from collsafe._protocol.facts import LOST
 from collsafe._protocol.messages import Fact
 from collsafe._step.inventory import ignored, inventory
 from collsafe._step.inventory.register import alive
+from collsafe._step.restore.marks import MemoryReference, mark_of
 from collsafe._step.restore.point import RestorePoint, Writes
 from collsafe._step.restore.saved_modules import SavedModules
 from collsafe._step.restore.schedules import SavedSchedules
@@ -55,6 +56,8 @@ class Baseline:
         self.unfollowed_ids = self.changes.unmarked_ids
         self._followed_ids: set[int] | None = None
         """The ids of the tensors whose aliases matter. It is filled at the step's first alias."""
+        self._followed_memories: dict[int, MemoryReference] = {}
+        """The memory of those tensors, by the id of each reference. It is filled with the ids."""
         self.is_syncing_buffers = False
         self._synced_wrappers: dict[int, nn.Module] = {}
 
@@ -111,17 +114,28 @@ class Baseline:
         self._followed_ids = None
 
     def note_alias(self, tensor: torch.Tensor, alias: torch.Tensor | None) -> None:
-        if self._followed_ids is None:
-            self._followed_ids = set(map(id, self.changes.state_tensors() + inventory.loose()))
-            for saved in self._saved:
-                self._followed_ids.update(saved.weight_ids, saved.watched_ids())
-        if id(tensor) not in self._followed_ids:
-            base = tensor._base if type(tensor) is torch.Tensor else None
-            if base is None or id(base) not in self._followed_ids:
-                return
-            tensor = base
-        if not self.is_syncing_buffers:
-            self.changes.early_writes.note_alias(tensor, alias)
+        if self.is_syncing_buffers:
+            return
+        followed_ids = self._find_followed() if self._followed_ids is None else self._followed_ids
+        early_writes = self.changes.early_writes
+        if id(tensor) in followed_ids:
+            early_writes.note_alias(tensor, alias)
+        elif type(tensor) is not torch.Tensor or alias is None:
+            return
+        elif tensor._base is not None and id(tensor._base) in followed_ids:
+            early_writes.note_alias(tensor._base, alias)
+        elif id(mark_of(tensor).memory) in self._followed_memories:
+            early_writes.note_alias_of_alias(alias)
+
+    def _find_followed(self) -> set[int]:
+        followed_ids = set(map(id, self.changes.state_tensors() + inventory.loose()))
+        memories = self.changes.marks.memories(but_ids=self.unfollowed_ids)
+        for saved in self._saved:
+            followed_ids.update(saved.weight_ids, saved.watched_ids())
+            memories += saved.watched_memories()
+        self._followed_ids = followed_ids
+        self._followed_memories = dict(zip(map(id, memories), memories, strict=True))
+        return followed_ids
 
     def moving(self, weights: Iterable[torch.Tensor]) -> Callable[[], None]:
         return self.changes.early_writes.moving(weights)

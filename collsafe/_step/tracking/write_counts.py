@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from collsafe._step.restore.early_writes import version_counter_of
-from collsafe._step.restore.marks import Marks, mark_of, version_of
+from collsafe._step.restore.marks import Marks, form_of, mark_of, version_of
 from collsafe._step.restore.tensors import unobserved
 from collsafe._torch import survey
 
@@ -31,15 +31,15 @@ class WriteCounts:
         self._counters: dict[int, list[torch.Tensor]] = defaultdict(list)
         """By a weight's id: tensors that share the version counters of its latest aliases."""
         self._by_older_aliases: dict[int, int] = defaultdict(int)
-        self._former_places: dict[int, list[int]] = defaultdict(list)
-        """By a weight's id: the address of its memory before each assignment to its ``data``."""
+        self._former_places: dict[int, list[object]] = defaultdict(list)
+        """By a weight's id: its address and its form before each assignment to its ``data``."""
 
     def note_alias(self, weight: torch.Tensor, alias: torch.Tensor | None) -> None:
         """``alias`` is ``weight.data``, or None if that is about to be assigned to."""
         if survey.is_emptied(weight):
             return
         if alias is None:
-            self._former_places[id(weight)].append(mark_of(weight).place)
+            self._former_places[id(weight)].append(_place_and_form(weight))
             return
         counters = self._counters[id(weight)]
         with unobserved():
@@ -69,7 +69,7 @@ class WriteCounts:
         count = self._by_older_aliases.get(key, 0)
         count += sum(map(version_of, self._counters.get(key, ())))  # An alias starts at version 0.
         if key in self._former_places:
-            places = [*self._former_places[key], mark_of(weight).place]
+            places = [*self._former_places[key], _place_and_form(weight)]
             count += sum(itertools.starmap(operator.ne, itertools.pairwise(places)))
         if not self._marks.has_changed(weight):
             return count
@@ -80,6 +80,10 @@ class WriteCounts:
     @functools.cached_property
     def _version_by_id(self) -> dict[int, int]:
         return dict(zip(self._ids, self._versions, strict=True))
+
+
+def _place_and_form(weight: torch.Tensor) -> object:
+    return mark_of(weight).place, form_of(weight)
 
 
 def _versions_of(weights: Sequence[torch.Tensor]) -> list[int]:

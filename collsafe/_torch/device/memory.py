@@ -36,8 +36,9 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.numel() or (start + element_count) * element_size > storage.nbytes():
             return torch.empty(0, dtype=torch.uint8, device="cpu")
         # ``data`` has a version counter of its own, so a write to the view does not count as a
-        # write to the tensor.
-        flat: torch.Tensor = tensor.data.as_strided((element_count,), (1,), start)
+        # write to the tensor. A step watches ``Tensor.data``, but not the base class's.
+        alias = torch._C.TensorBase.data.__get__(tensor)  # type: ignore[attr-defined]
+        flat: torch.Tensor = alias.as_strided((element_count,), (1,), start)
         return flat.view(torch.uint8)
 
 

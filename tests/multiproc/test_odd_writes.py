@@ -1,0 +1,140 @@
+"""However a failed step has changed a tensor, it is put back or the skip is refused."""
+
+import pytest
+import torch
+from torch import nn
+
+import collsafe
+
+from .sweep import Injected
+
+one_rank = pytest.mark.ranks(1)
+
+SMALL_WIDTH = 8
+LARGE_WIDTH = 200
+"""A square of this width is too large to be copied before a step has been seen to change it."""
+
+
+def assign(tensor, value):
+    tensor.data = value
+
+
+def trade(tensor, other):
+    tensor.data, other.data = other.data, tensor.data
+
+
+WRITES = {
+    "transpose": lambda tensor, other: assign(tensor, tensor.data.t()),
+    "flatten": lambda tensor, other: assign(tensor, tensor.data.view(-1)),
+    "narrow": lambda tensor, other: assign(tensor, tensor.data[:2]),
+    "expand": lambda tensor, other: assign(tensor, tensor.data[:1].expand_as(other)),
+    "reinterpret": lambda tensor, other: assign(tensor, tensor.data.view(torch.bfloat16)),
+    "tie": lambda tensor, other: assign(tensor, other.data),
+    "set": lambda tensor, other: tensor.set_(other),
+    "trade": trade,
+    "data of data": lambda tensor, other: tensor.data.data.add_(1),
+    "data of a detached tensor": lambda tensor, other: tensor.detach().data.add_(1),
+}
+KINDS = {
+    "weight": lambda layer, optimizer: layer.weight,
+    "buffer": lambda layer, optimizer: layer.buffer,
+    "attribute": lambda layer, optimizer: layer.attribute,
+    "moment": lambda layer, optimizer: optimizer.state[layer.weight]["exp_avg"],
+}
+
+
+def trained_once(width):
+    model = nn.Sequential(nn.Linear(width, width), nn.Linear(width, width))
+    for layer in model:
+        layer.register_buffer("buffer", torch.randn(width, width))
+        layer.attribute = torch.randn(width, width)
+    optimizer = torch.optim.Adam(model.parameters())
+    with collsafe.agreed(model, skip=Injected):
+        model(torch.randn(2, width)).sum().backward()
+        optimizer.step()
+    return model, optimizer
+
+
+def outcome_of(write, kind, width):
+    model, optimizer = trained_once(width)
+    tensors = [kind(layer, optimizer) for layer in model]
+    before = [tensor.tolist() for tensor in tensors]
+    try:
+        with collsafe.agreed(model, skip=Injected), torch.no_grad():
+            write(*tensors)
+            raise Injected
+    except collsafe.RankError as error:
+        assert "rank 0 raised Injected" in str(error) and "restore=" in str(error)
+        return "refused"
+    return "put back" if [tensor.tolist() for tensor in tensors] == before else "wrong"
+
+
+@one_rank
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_is_put_back_or_refused(name):
+    for kind_name, kind in KINDS.items():
+        is_always_copied = kind_name in ("buffer", "attribute")
+        allowed = ["put back"] if is_always_copied else ["put back", "refused"]
+        assert outcome_of(WRITES[name], kind, SMALL_WIDTH) in allowed, kind_name
+        assert outcome_of(WRITES[name], kind, LARGE_WIDTH) == "refused", kind_name
+
+
+@one_rank
+def test_a_write_through_the_state_dict_is_put_back_once_it_has_been_seen():
+    model = nn.Linear(LARGE_WIDTH, LARGE_WIDTH)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for number in range(3):
+        before = model.weight.tolist()
+        with collsafe.agreed(model, skip=Injected) as step:
+            for value in model.state_dict().values():
+                value.data.mul_(0.9)
+            if number == 2:
+                raise Injected
+            model(torch.ones(LARGE_WIDTH)).sum().backward()
+            optimizer.step()
+    assert step.skipped and model.weight.tolist() == before
+
+
+@one_rank
+def test_a_write_beside_a_weight_in_the_same_memory_is_none_to_the_weight():
+    memory = torch.ones(2, LARGE_WIDTH, LARGE_WIDTH)
+    model = nn.Linear(LARGE_WIDTH, LARGE_WIDTH)
+    model.weight.data = memory[0]
+    with collsafe.agreed(model, skip=Injected) as step:
+        memory[1].data.add_(1)
+        raise Injected
+    assert step.skipped
+
+
+@one_rank
+def test_a_buffer_that_was_transposed_between_steps_is_put_back_so():
+    model, _ = trained_once(SMALL_WIDTH)
+    buffer = model[0].buffer
+    buffer.data = buffer.data.t()
+    before = buffer.tolist()
+    with collsafe.agreed(model, skip=Injected) as step:
+        buffer.add_(1)
+        raise Injected
+    assert step.skipped and buffer.tolist() == before
+
+
+@one_rank
+@pytest.mark.parametrize("name", ["transpose", "trade", "data of a detached tensor"])
+def test_a_rescue_saves_no_weight_that_the_failed_step_has_changed(name):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    saved = []
+
+    def save(info):
+        saved.append(model[0].weight.tolist())
+
+    with pytest.raises(Injected), collsafe.rescue(save, model):
+        for number in range(3):
+            loss = model(torch.ones(8)).sum()
+            loss.backward()
+            if number == 2:
+                sound = model[0].weight.tolist()
+                WRITES[name](model[0].weight, model[1].weight)
+                raise Injected
+            optimizer.step()
+    assert saved in ([], [sound])
