@@ -1,6 +1,7 @@
 import gc
 import importlib
 import os
+import signal
 import sys
 
 import hypothesis
@@ -32,6 +33,12 @@ def pytest_collection_modifyitems(items):
     # Each retry collects garbage, and would walk through all that the frameworks have imported.
     gc.collect()
     gc.freeze()
+
+
+def pytest_sessionstart():
+    # A shell starts a background job with SIGINT ignored, and the tests' ranks would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_unconfigure():

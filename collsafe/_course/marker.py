@@ -216,7 +216,7 @@ class Marker(Rewinder):
             self._stop_covering("an optimizer steps without waiting for all ranks")
         elif self._is_covering and not self._member.is_alone:
             # Some optimizers keep their count there, and a scheduler may change it next.
-            self._settings_after_update = Frozen(self.snapshots.settings(), is_own=True)
+            self._settings_after_update = Frozen(self.snapshots.things.settings(), is_own=True)
 
     def _advance_tries(self, entry: Entry) -> None:
         try:

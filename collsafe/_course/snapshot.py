@@ -6,16 +6,13 @@ import contextlib
 import functools
 import random
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import nn
 
 from collsafe._course.belongings import Belongings
-from collsafe._course.modules import ModuleState, overwrite
-from collsafe._recovery.spikes import watches
+from collsafe._course.things import Things
 from collsafe._respawn.frozen import Frozen
 from collsafe._step.restore import generators
 from collsafe._step.restore.generators import SavedGenerators
@@ -26,13 +23,6 @@ __protected__ = True
 
 _PYTHON = "python"
 _NUMPY = "numpy"
-
-
-class _Access(NamedTuple):
-    get: Callable[[], Any]
-    put: Callable[[Any], object]
-    is_own: bool = False
-    """Whether it goes into the locker however large it is."""
 
 
 @dataclass
@@ -80,22 +70,14 @@ class Snapshots:
 
     def __init__(self, belongings: Belongings) -> None:
         self._belongings = belongings
-        modules = ModuleState(belongings.modules())
         self._generators = [
             generators.generator_of(thing)
             for thing in belongings.others.values()
             if generators.is_generator_class(type(thing))
         ]
         """They are part of the position, since the loader may draw from them too."""
-        self._accesses = {
-            "the buffers": _Access(lambda: modules.buffers(True), modules.put_buffers, True),
-            "the large buffers": _Access(lambda: modules.buffers(False), modules.put_buffers),
-            "the modules' attributes": _Access(modules.attributes, modules.put_attributes, True),
-            "the histories of spikes": _Access(watches.state_dict, _put_spikes),
-            **{name: self._access_to(thing) for name, thing in belongings.others.items()},
-            # This comes last, since loading a scheduler may set the rates.
-            "the optimizers' settings": _Access(self.settings, self.put_settings, True),
-        }
+        self.things = Things(belongings)
+        self._accesses = self.things.accesses()
 
     # The random state, and the drivers' counts
 
@@ -176,75 +158,3 @@ class Snapshots:
         for scaler in belongings.scalers:
             if scaler.is_enabled():
                 scaler._per_optimizer_states.clear()
-
-    # Each kind of thing
-
-    def settings(self) -> list[list[dict[str, Any]]]:
-        """The learning rates and the like, for each group of each optimizer."""
-        return [
-            [
-                {key: value for key, value in group.items() if key not in ("params", "param_names")}
-                for group in optimizer.param_groups
-            ]
-            for optimizer in self._belongings.optimizers
-        ]
-
-    def put_settings(self, settings: list[list[dict[str, Any]]]) -> None:
-        for optimizer, saved_groups in zip(self._belongings.optimizers, settings, strict=True):
-            for group, saved in zip(optimizer.param_groups, saved_groups, strict=True):
-                for key, value in saved.items():
-                    if not overwrite(group.get(key), value):
-                        group[key] = value
-
-    def _access_to(self, thing: Any) -> _Access:
-        if isinstance(thing, torch.amp.GradScaler):
-            return _Access(
-                lambda: self._scaler_state(thing), lambda got: self._put_scaler(thing, got)
-            )
-        if isinstance(thing, torch.Tensor):
-            return _Access(lambda: thing, functools.partial(overwrite, thing))
-        if hasattr(thing, "__array_interface__"):
-            return _Access(lambda: thing, functools.partial(thing.__setitem__, ...))
-        if generators.is_default(thing) or generators.is_generator_class(type(thing)):
-            return _Access(lambda: None, lambda _: None)  # It is part of the position.
-        if isinstance(thing, nn.Module):
-            return _module_access(thing)
-        return _Access(thing.state_dict, thing.load_state_dict)
-
-    def _scaler_state(self, scaler: Any) -> object:
-        """With what it has found in the present step, which decides the next scale."""
-        if not scaler.is_enabled():
-            return None
-        found = {
-            number: dict(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"])
-            for number, optimizer in enumerate(self._belongings.optimizers)
-            if id(optimizer) in scaler._per_optimizer_states
-        }
-        return scaler._scale, scaler._growth_tracker, found
-
-    def _put_scaler(self, scaler: Any, state: Any) -> None:
-        if state is None:
-            return
-        scaler._scale, scaler._growth_tracker, found = state
-        for number, by_device in found.items():
-            optimizer = self._belongings.optimizers[number]
-            scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = by_device
-
-
-def _module_access(module: nn.Module) -> _Access:
-    """For a module that is not trained, such as a moving average."""
-    attributes = ModuleState(list(module.modules()))
-
-    def get() -> object:
-        return module.state_dict(), attributes.attributes()
-
-    def put(state: Any) -> None:
-        module.load_state_dict(state[0])
-        attributes.put_attributes(state[1])
-
-    return _Access(get, put)
-
-
-def _put_spikes(state: dict[str, Any]) -> None:
-    if state != watches.state_dict():
-        watches.load_state_dict(state)

@@ -164,7 +164,7 @@ class Takeover(Cover):
         values = mark.update.variables.thaw()
         outputs = variables.put(values, giving.caller, giving.variables_at_entry, self.belongings)
         self.snapshots.put(mark.update.snapshot, with_gradients=False)
-        self.snapshots.put_settings(self._settings_after_update.thaw())
+        self.snapshots.things.put_settings(self._settings_after_update.thaw())
 
         for name, output in outputs:
             stale.watch(output, functools.partial(self._add_caveat, _READS_OUTPUT.format(name)))

@@ -64,6 +64,7 @@ class Job:
         """The timeout outside blocks. None unless the whole program is watched."""
         self.is_strict = False
         """Whether strict mode holds outside blocks too."""
+        self._has_failed_after_pause = threading.Event()
         self.has_ended = threading.Event()
         self.is_released = threading.Event()
         """Set once the job has ended, and its groups have been given up."""
@@ -171,8 +172,18 @@ class Job:
         """No newcomer is coming. Call it from the thread of the blocks, which then has to raise."""
         with self.lock:
             self.state.fail(verdict)
+        self._has_failed_after_pause.set()
         ending.tell_torchrun(verdict, self.rank)
         self._record_end(verdict)
+
+    def bound_pause(self, verdict: Verdict) -> None:
+        """No newcomer is coming. End the process if a block stays stuck for its timeout.
+
+        Nothing else would, since a pause interrupts no thread, and the peers are leaving.
+        """
+        for thread in self._users():
+            for block in thread.blocks[-1:]:  # A slice, since the thread may be leaving it.
+                self._end_unless(self._has_failed_after_pause, thread, block.timeout, verdict)
 
     def _record_end(self, verdict: Verdict) -> None:
         log.error("collsafe: rank %d cannot go on: %s", self.rank, report.headline(verdict))
@@ -216,12 +227,16 @@ class Job:
                 patience = max(patience, thread.blocks[-1].timeout)
             else:
                 return
+        self._end_unless(thread.told, thread, patience, verdict)
 
+    def _end_unless(
+        self, done: threading.Event, thread: ThreadState, seconds: float, verdict: Verdict
+    ) -> None:
         error_name = type(exceptions.build(verdict, exits=False)).__name__
         ending.end_unless(
-            thread.told,
+            done,
             thread.ident,
-            patience,
+            seconds,
             reason=f"rank {self.rank} could not be made to raise this",
             text=f"collsafe: {error_name}: {report.render(verdict)}",
         )

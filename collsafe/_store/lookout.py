@@ -113,6 +113,7 @@ class TeamLookout:
             return
         # Another job may have inherited the launcher's variables, and be meant to outlive it.
         if launchers.launched_as() == (job.rank, job.size):
+            job.pauses_on = lambda verdict: False  # With no launcher, no rank is replaced.
             job.end(launcher_gone(job.rank, job.host, launcher.name, launcher.pid))
 
     def _speaks_for_thread(self) -> bool:

@@ -152,6 +152,12 @@ class Members:
         except (StoreLost, wire.MalformedRecord):
             self._hear(dataclasses.replace(self._own, refusal=_NO_STORE))
         self._end_overdue_job()
+        self._bound_pause()
+
+    def _bound_pause(self) -> None:
+        job = self._job
+        if job is not None and job.state.is_paused and job.state.verdict is not None:
+            job.bound_pause(self.refused(job.state.verdict))
 
     def _patience(self) -> None:
         # A silent store is the monitors' to judge. When they have, somebody refuses.

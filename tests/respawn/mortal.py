@@ -8,10 +8,12 @@ import atexit
 import contextlib
 import ctypes
 import dataclasses
+import importlib
 import itertools
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -129,7 +131,10 @@ def act(action, argument="", next_action=""):
     elif action == "sleep":
         time.sleep(float(argument))
     elif action == "stuck":
+        note("stuck")
         threading.Event().wait()
+    elif action == "die":
+        act("self", "KILL")
     elif action == "segfault":
         ctypes.string_at(0)
     elif action == "abort":
@@ -170,6 +175,11 @@ def join(size):
         dist.init_process_group("gloo", address, rank=rank, world_size=size)
 
 
+def is_store_gone():
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", int(os.environ["MASTER_PORT"]))) != 0
+
+
 def train(model, optimizer, loader, beat):
     def learn(index, batch):
         loss = model(batch).square().mean()
@@ -202,6 +212,9 @@ def main(own_rank, size):
             signal.signal(number, lambda number, _: note(signal.Signals(number).name))
     if PLAN.has_child:
         subprocess.Popen(["sleep", "300"])
+    if PLAN.meeting == "twice":
+        # If imported later, this would keep the first group alive, as its default argument.
+        importlib.import_module("torch.distributed.nn")
     join(size)
     at(f"start{life}")
 
@@ -222,6 +235,12 @@ def main(own_rank, size):
     if PLAN.meeting == "twice":
         del model, optimizer, stack
         dist.destroy_process_group()
+        # With or without collsafe, a rank that is too quick finds the old store, and its keys.
+        if rank == 0:
+            until(is_store_gone)
+            note("store gone")
+        else:
+            act("await note", "store gone")
         join(size)
         dist.barrier()
     dist.destroy_process_group()

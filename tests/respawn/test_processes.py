@@ -269,6 +269,15 @@ def test_the_end_of_torchrun_leaves_no_process(tmp_path, name):
     assert ended.output.count(REPLACED) == 1
 
 
+@pytest.mark.slow
+def test_a_stuck_rank_ends_at_its_timeout_when_no_newcomer_comes(tmp_path):
+    events = ["1:3:stuck", "0:3:await note:1.0 stuck:die", "0:start1:supervisor:KILL"]
+    ended = run_bare(tmp_path, *RESPAWN, "--timeout", 20, events=events)
+    assert ended.statuses == [-signal.SIGKILL, 70]
+    assert "rank 1 could not be made to raise this after 20 s" in ended.output
+    assert "the rank cannot be replaced" in ended.output
+
+
 # A sound program
 
 

@@ -183,7 +183,10 @@ def test_a_newcomer_rescues_the_run(tmp_path, last):
 LIMITS = {
     "gets each batch from another rank": {"stream": True, "arguments": {"max_steps": 2}},
     "auto_find_batch_size": {"arguments": {"max_steps": 2, "auto_find_batch_size": True}},
-    "first training run": {"trains_twice": True, "arguments": {"max_steps": 2}},
+    "first training run": {
+        "trains_twice": True,
+        "arguments": {"max_steps": 2, "save_strategy": "no"},
+    },
 }
 
 

@@ -174,14 +174,14 @@ class Progress:
     def after_update(self) -> object:
         scalers = [scaler for scaler in self.belongings.scalers if scaler.is_enabled()]
         return [
-            self.snapshots.settings(),
+            self.snapshots.things.settings(),
             [[scaler._scale, scaler._growth_tracker] for scaler in scalers],
             self._trainer.optimizer._is_overflow,
         ]
 
     def put_after_update(self, value: Any) -> None:
         settings, scales, self._trainer.optimizer._is_overflow = value
-        self.snapshots.put_settings(settings)
+        self.snapshots.things.put_settings(settings)
         scalers = [scaler for scaler in self.belongings.scalers if scaler.is_enabled()]
         for scaler, (scale, growth_tracker) in zip(scalers, scales, strict=True):
             scaler._scale, scaler._growth_tracker = scale, growth_tracker
