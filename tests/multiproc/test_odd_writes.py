@@ -3,10 +3,13 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 import collsafe
 
+from .support import fsdp
 from .sweep import Injected
+from .test_verdicts import refused
 
 one_rank = pytest.mark.ranks(1)
 
@@ -23,7 +26,14 @@ def trade(tensor, other):
     tensor.data, other.data = other.data, tensor.data
 
 
+def reshape_write_and_reshape_back(tensor, other):
+    tensor.data = tensor.data.view(-1)
+    tensor.data.mul_(0.5)
+    tensor.data = tensor.data.view_as(other)
+
+
 WRITES = {
+    "reshape, write and reshape back": reshape_write_and_reshape_back,
     "transpose": lambda tensor, other: assign(tensor, tensor.data.t()),
     "flatten": lambda tensor, other: assign(tensor, tensor.data.view(-1)),
     "narrow": lambda tensor, other: assign(tensor, tensor.data[:2]),
@@ -116,6 +126,58 @@ def test_a_buffer_that_was_transposed_between_steps_is_put_back_so():
         buffer.add_(1)
         raise Injected
     assert step.skipped and buffer.tolist() == before
+
+
+@one_rank
+def test_a_buffer_that_every_step_resizes_is_put_back():
+    """The observers of quantisation do so, and the allocator soon repeats an address."""
+    model = nn.Linear(4, 4)
+    model.register_buffer("scale", torch.ones(1))
+    for number in range(200):
+        model.scale.fill_(number)
+        with collsafe.agreed(model, skip=Injected, max_skips=1000):
+            model.scale.resize_(4).fill_(-1)
+            raise Injected
+        assert model.scale.tolist() == [number]
+
+
+@one_rank
+def test_a_buffer_that_trades_memory_with_a_stranger_shares_none_afterwards():
+    model, _ = trained_once(SMALL_WIDTH)
+    buffer = model[0].buffer
+    before = buffer.tolist()
+    scratch = torch.zeros_like(buffer)
+    with collsafe.agreed(model, skip=Injected):
+        trade(buffer, scratch)
+        raise Injected
+    scratch.add_(1)
+    assert buffer.tolist() == before
+
+
+@one_rank
+@pytest.mark.filterwarnings("ignore")
+def test_unusual_tensors_that_a_step_only_reads_are_left_as_they_are():
+    model = nn.Linear(4, 4, dtype=torch.complex64)
+    quantised = torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.qint8)
+    model.quantised = nn.Parameter(quantised, requires_grad=False)
+    model.unmade = nn.Parameter(torch.ones(4, device="meta"))
+    model.register_buffer("blur", torch.ones(4, 1, 3, 3).to(memory_format=torch.channels_last))
+    blur_before = (model.blur.data_ptr(), model.blur.stride())
+    with collsafe.agreed(model, skip=Injected) as step:
+        assert model.weight.data.mH.data.is_conj()
+        assert model.unmade.data.is_meta
+        raise Injected
+    assert step.skipped
+    assert (model.blur.data_ptr(), model.blur.stride()) == blur_before
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("alias_of", [DTensor.detach, DTensor.to_local])
+def test_a_write_through_an_alias_of_a_sharded_weight_is_refused(alias_of):
+    model = fsdp()
+    with refused("the step changed the parameter"), collsafe.agreed(model, skip=Injected):
+        alias_of(next(model.parameters()).detach()).data.mul_(0.5)
+        raise Injected
 
 
 @one_rank

@@ -13,8 +13,8 @@ from torch import nn
 
 from collsafe._step.inventory import inventory
 from collsafe._step.inventory.register import are_referred_to
-from collsafe._step.restore.marks import forms_of, places_of
-from collsafe._step.restore.tensors import SMALL_BYTES, is_freed
+from collsafe._step.restore.marks import Form, whereabouts
+from collsafe._step.restore.tensors import SMALL_BYTES, PartCopy, is_freed
 from collsafe._torch import survey
 from collsafe._torch.device import memory
 
@@ -36,27 +36,23 @@ class Slot(NamedTuple):
 class Bundle(NamedTuple):
     """Small buffers of one device and dtype, which a single call of ``torch.cat`` copies."""
 
-    dtype: torch.dtype
     positions: list[int]
-    shapes: list[torch.Size]
+    forms: list[Form]
     byte_views: list[torch.Tensor]
 
-    def split(self, copy: torch.Tensor) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-        """For each buffer: its position, a view of its memory, and its values in the copy."""
+    def split(self, copy: torch.Tensor, buffers: Sequence[torch.Tensor]) -> Iterator[PartCopy]:
+        """The copy of each buffer, out of one of the bundle. ``buffers`` are by position."""
         copied_bytes = copy.split(list(map(len, self.byte_views)))
-        members = zip(self.positions, self.shapes, self.byte_views, copied_bytes, strict=True)
-        for position, shape, in_place, values in members:
-            yield position, self._read(in_place, shape), self._read(values, shape)
-
-    def _read(self, flat_bytes: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-        return flat_bytes.view(self.dtype).view(shape)
+        members = zip(self.positions, self.forms, self.byte_views, copied_bytes, strict=True)
+        for position, form, byte_view, own_bytes in members:
+            values = own_bytes.view(form.dtype).as_strided(form.shape, form.strides)
+            yield PartCopy(buffers[position], byte_view.data_ptr(), form, values)
 
 
 class Layout:
     """How to copy the buffers at some addresses. It is valid for as long as they stay there.
 
-    It keeps the memory of the small buffers alive, so that nothing else can get their addresses. It
-    keeps no module and no tensor alive.
+    It keeps the memory of the small buffers alive, but no module and no tensor.
     """
 
     def __init__(
@@ -82,10 +78,10 @@ class Layout:
                 self.unbundled[slot.position] = slot
 
         self.bundles = []
-        for (_, dtype), positions in small_positions.items():
-            shapes = [buffers[position].shape for position in positions]
+        for positions in small_positions.values():
+            forms = [Form.of(buffers[position]) for position in positions]
             byte_views = [memory.bytes_of(buffers[position]) for position in positions]
-            self.bundles.append(Bundle(dtype, positions, shapes, byte_views))
+            self.bundles.append(Bundle(positions, forms, byte_views))
 
 
 def _slots_of(modules: Sequence[nn.Module], tables: Sequence[_Table]) -> Iterator[Slot]:
@@ -102,7 +98,7 @@ def _slots_of(modules: Sequence[nn.Module], tables: Sequence[_Table]) -> Iterato
 def _signature(tables: Sequence[_Table], buffers: Sequence[torch.Tensor]) -> object:
     """A value that is quick to work out, and changes when a layout is no longer valid."""
     with torch._C.DisableTorchFunction():
-        return list(map(len, tables)), places_of(buffers), forms_of(buffers)
+        return list(map(len, tables)), whereabouts(buffers)
 
 
 def _can_be_bundled(buffer: torch.Tensor) -> bool:

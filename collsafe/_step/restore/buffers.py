@@ -66,8 +66,7 @@ class SavedBuffers(SavedTensors):
     def _bundled(self) -> Iterator[PartCopy]:
         """The copy of each buffer that is in a bundle."""
         for bundle, copy in zip(self._layout.bundles, self._bundle_copies or (), strict=True):
-            for position, in_place, values in bundle.split(copy):
-                yield PartCopy(self.tensors[position], in_place, values)
+            yield from bundle.split(copy, self.tensors)
 
     def _rebound(self) -> Iterator[tuple[nn.Module, str, torch.Tensor | None]]:
         for slot in self._layout.slots:

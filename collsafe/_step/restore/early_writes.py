@@ -17,10 +17,10 @@ from typing import Any
 import torch
 
 from collsafe._step.inventory.inventory import PLAIN_CLASSES
-from collsafe._step.restore.marks import Marks, form_of, mark_of, version_of
+from collsafe._step.restore.marks import Marks, form_of, memory_of, version_of
 from collsafe._step.restore.tensors import SMALL_BYTES, TensorCopy, unobserved
 from collsafe._torch import survey
-from collsafe._torch.device import devices, memory
+from collsafe._torch.device import devices
 
 __protected__ = True
 
@@ -51,17 +51,17 @@ class EarlyWrites:
             return True
         if self._counters_by_memory and self._is_written_by_address(tensor):
             return True
-        # An alias starts at version 0, so any other version means a write.
-        return any(map(version_of, self._counters.get(key, ())))
+        return _show_a_write(self._counters.get(key, ()))
 
     def _is_written_by_address(self, tensor: torch.Tensor) -> bool:
         """The addresses matter, since many tensors may lie in one memory, such as a mapped file."""
-        counters_by_addresses = self._counters_by_memory.get(id(mark_of(tensor).memory))
+        shard = survey.local_shard(tensor)
+        counters_by_addresses = self._counters_by_memory.get(id(memory_of(shard)))
         if not counters_by_addresses:
             return False
-        own = _addresses_of(tensor)
+        own = _addresses_of(shard)
         return any(
-            any(map(version_of, counters))
+            _show_a_write(counters)
             for other, counters in counters_by_addresses.items()
             if other.start < own.stop and own.start < other.stop
         )
@@ -106,7 +106,7 @@ class EarlyWrites:
         may_copy = self._spare_bytes and id(tensor) not in self._copies
         if alias is None and not may_copy:
             return  # The mark or the form shows an assignment.
-        if survey.is_emptied(tensor) or tensor in self:
+        if survey.is_emptied(tensor) or _show_a_write(self._counters.get(id(tensor), ())):
             return
         with unobserved():
             is_worth_a_copy = may_copy and _size_of(tensor) <= SMALL_BYTES
@@ -120,9 +120,10 @@ class EarlyWrites:
 
     def note_alias_of_alias(self, alias: torch.Tensor) -> None:
         """Note the ``data`` of a tensor in marked memory, such as a value of ``state_dict()``."""
-        counters_by_addresses = self._counters_by_memory[id(mark_of(alias).memory)]
-        counters = counters_by_addresses.setdefault(_addresses_of(alias), [])
-        if not any(map(version_of, counters)):
+        shard = survey.local_shard(alias)
+        counters_by_addresses = self._counters_by_memory[id(memory_of(shard))]
+        counters = counters_by_addresses.setdefault(_addresses_of(shard), [])
+        if not _show_a_write(counters):
             del counters[1:-_MAX_ALIASES_PER_TENSOR]
             with unobserved():
                 counters.append(version_counter_of(alias))
@@ -158,10 +159,18 @@ class EarlyWrites:
         return copy if copy is not None and copy.can_restore() else None
 
 
+def _show_a_write(counters: Iterable[torch.Tensor]) -> bool:
+    """An alias starts at version 0, so any other version means a write."""
+    return any(map(version_of, counters))
+
+
 def _addresses_of(tensor: torch.Tensor) -> range:
-    with unobserved():
-        extent = memory.bytes_of(tensor)
-        return range(extent.data_ptr(), extent.data_ptr() + extent.nbytes)
+    """From that of the tensor's first element to that of its last."""
+    with torch._C.DisableTorchFunction():
+        sizes_and_strides = zip(tensor.shape, tensor.stride(), strict=True)
+        last_index = sum((size - 1) * stride for size, stride in sizes_and_strides)
+        start = tensor.data_ptr()
+        return range(start, start + (last_index + 1) * tensor.element_size())
 
 
 def _size_of(tensor: torch.Tensor) -> int:

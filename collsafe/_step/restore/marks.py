@@ -38,35 +38,52 @@ class Mark(NamedTuple):
 def mark_of(tensor: torch.Tensor) -> Mark:
     with torch._C.DisableTorchFunction():
         version = 0 if tensor.is_inference() else tensor._version
-        if not survey.is_plain(tensor):
-            return Mark(id(tensor), version)
-        try:
-            return Mark(tensor.data_ptr(), version, weakref.ref(tensor.untyped_storage()))
-        except RuntimeError:  # It has no address, as when it is left over from ``functionalize``.
-            return Mark(id(tensor), version)
+        memory = memory_of(tensor)
+        return Mark(id(tensor) if memory is None else tensor.data_ptr(), version, memory)
 
 
-def places_of(tensors: Sequence[torch.Tensor]) -> list[int]:
-    with contextlib.suppress(RuntimeError):  # One of them is sparse.
-        if PLAIN_CLASSES.issuperset(map(type, tensors)):
-            return list(map(torch.Tensor.data_ptr, tensors))
-    return [mark.place for mark in map(mark_of, tensors)]
-
-
-def form_of(tensor: torch.Tensor) -> object:
-    """How the tensor reads its memory. ``x.data = x.data.t()`` changes this, and not the mark."""
+def memory_of(tensor: torch.Tensor) -> MemoryReference | None:
+    """None if the tensor has no memory of its own."""
     with torch._C.DisableTorchFunction():
         if not survey.is_plain(tensor):
             return None
-        return tensor.shape, tensor.stride(), tensor.dtype
+        try:
+            tensor.data_ptr()
+        except RuntimeError:  # It has no address, as when it is left over from ``functionalize``.
+            return None
+        return weakref.ref(tensor.untyped_storage())
 
 
-def forms_of(tensors: Sequence[torch.Tensor]) -> object:
-    """A value that changes with the shape or the strides of any of the tensors."""
+class Form(NamedTuple):
+    """How a tensor reads its memory. ``x.data = x.data.t()`` changes this, and not the mark."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, plain: torch.Tensor) -> Form:
+        with torch._C.DisableTorchFunction():
+            return cls(plain.shape, plain.stride(), plain.dtype)
+
+
+def form_of(tensor: torch.Tensor) -> Form | None:
+    """None if the tensor has no memory of its own."""
+    return Form.of(tensor) if survey.is_plain(tensor) else None
+
+
+def whereabouts(tensors: Sequence[torch.Tensor]) -> object:
+    """A value that changes with the memory, the address, the shape or the strides of any tensor."""
     with contextlib.suppress(RuntimeError):  # One of them is sparse or nested.
         if PLAIN_CLASSES.issuperset(map(type, tensors)):
-            return list(map(torch.Tensor.size, tensors)), list(map(torch.Tensor.stride, tensors))
-    return list(map(form_of, tensors))
+            return (
+                list(map(weakref.ref, map(torch.Tensor.untyped_storage, tensors))),
+                list(map(torch.Tensor.data_ptr, tensors)),
+                list(map(torch.Tensor.size, tensors)),
+                list(map(torch.Tensor.stride, tensors)),
+            )
+    marks = map(mark_of, tensors)
+    return [(mark.memory, mark.place) for mark in marks], list(map(form_of, tensors))
 
 
 class _PlainMarks(NamedTuple):
@@ -85,6 +102,7 @@ class Marks:
         self._places: list[int] = []
         self._versions: list[int] = []
         self._plain: list[_PlainMarks] = []
+        self._shards_memories: list[MemoryReference] = []
         if tensors:
             self.add(tensors)
 
@@ -118,10 +136,11 @@ class Marks:
     def _add_subclassed(self, tensors: Sequence[torch.Tensor]) -> None:
         """Most often all are DTensors. Each is followed by its shard."""
         try:
-            places, versions = _marks_of_dtensors(tensors)
+            places, versions, memories = _marks_of_dtensors(tensors)
         except (AttributeError, RuntimeError):
             self._add_singly(list(itertools.chain.from_iterable(map(_with_shard, tensors))))
         else:
+            self._shards_memories += memories
             self._places += places
             self._versions += versions
 
@@ -134,8 +153,8 @@ class Marks:
                 self._plain.append(_PlainMarks([id(tensor)], [place], [version], [memory]))
 
     def memories(self, but_ids: Container[int]) -> list[MemoryReference]:
-        """The memory of each plain tensor that has none of these ids."""
-        return [
+        """The memory of each plain tensor that has none of these ids, and of each DTensor."""
+        return self._shards_memories + [
             memory
             for plain in self._plain
             for tensor_id, memory in zip(plain.ids, plain.memories, strict=True)
@@ -152,7 +171,8 @@ class Marks:
         if id(tensor) in self._plain_ids:
             # Only its own mark counts, since it may have taken over another tensor's memory.
             place, version, memory = mark_of(tensor)
-            return (id(tensor), place, version, id(memory)) not in self._own_marks
+            if memory is not None:  # A quantised tensor has none.
+                return (id(tensor), place, version, id(memory)) not in self._own_marks
 
         changed_places = [
             mark.place
@@ -197,8 +217,10 @@ class Marks:
         return dict(zip(self._places, [*self._places[1:], 0], strict=False))
 
 
-def _marks_of_dtensors(tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
-    """The places and the versions of the tensors and of their shards, in turn.
+def _marks_of_dtensors(
+    tensors: Sequence[torch.Tensor],
+) -> tuple[list[int], list[int], list[MemoryReference]]:
+    """The places and the versions of the tensors and of their shards in turn, and their memory.
 
     Raises ``AttributeError`` or ``RuntimeError`` unless all are DTensors with plain shards.
     """
@@ -208,7 +230,8 @@ def _marks_of_dtensors(tensors: Sequence[torch.Tensor]) -> tuple[list[int], list
     with torch._C.DisableTorchFunction():
         places = zip(map(id, tensors), map(torch.Tensor.data_ptr, shards), strict=True)
         versions = zip(map(version_of, tensors), map(version_of, shards), strict=True)
-        return list(itertools.chain(*places)), list(itertools.chain(*versions))
+        memories = list(map(weakref.ref, map(torch.Tensor.untyped_storage, shards)))
+        return list(itertools.chain(*places)), list(itertools.chain(*versions)), memories
 
 
 def _with_shard(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -12,7 +12,7 @@ from torch import nn
 
 from collsafe._protocol.messages import Problem
 from collsafe._step.inventory import inventory
-from collsafe._step.restore.marks import Mark, MemoryReference, form_of, mark_of
+from collsafe._step.restore.marks import Form, Mark, MemoryReference, form_of, mark_of
 from collsafe._torch import survey
 from collsafe._torch.device import memory
 
@@ -63,38 +63,46 @@ def unobserved_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class PartCopy(NamedTuple):
-    """The values of a plain tensor, and the memory that they lay in."""
+    """The values of a plain tensor, and where they lay."""
 
     part: torch.Tensor
-    in_place: torch.Tensor
+    address: int
+    form: Form
     values: torch.Tensor
 
+    @classmethod
+    def of(cls, part: torch.Tensor) -> PartCopy:
+        return cls(part, part.data_ptr(), Form.of(part), part.detach().clone())
+
     def is_changed_flag(self) -> bool:
-        part, _, values = self
-        if not is_flag(values) or is_freed(part):
+        part = self.part
+        if not is_flag(self.values) or is_freed(part):
             return False
-        return not (is_same_kind(part, values) and torch.equal(_bytes(part), _bytes(values)))
+        is_comparable = is_same_kind(part, self.values)
+        return not (is_comparable and torch.equal(_bytes(part), _bytes(self.values)))
+
+    def has_moved(self) -> bool:
+        """Whether the part reads other memory, or reads it another way. A cast does not count."""
+        present = (self.part.data_ptr(), form_of(self.part))
+        return present != (self.address, self.form) and is_same_kind(self.part, self.values)
 
     def restore(self) -> None:
-        part, in_place, values = self
-        has_moved = part.data_ptr() != in_place.data_ptr() or form_of(part) != form_of(in_place)
-        if has_moved and is_same_kind(part, in_place):
-            with torch.inference_mode(False):
-                part.data = in_place  # The part's present memory may be another tensor's.
+        if self.has_moved():
+            # Its present memory and its former one may each be another tensor's by now.
+            with torch.inference_mode(self.part.is_inference()):
+                self.part.data = self.values.clone()
         with torch.inference_mode():  # This mode may write to normal and inference tensors alike.
-            _write_back(part, values)
+            _write_back(self.part, self.values)
 
 
 class TensorCopy:
-    """A copy of a tensor, which may be sharded or quantised."""
+    """The values of a tensor, which may be sharded or quantised, and the memory they lay in."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
-        self._parts = []
-        for part in survey.parts(tensor):
-            if not is_freed(part):
-                in_place = part.detach()
-                self._parts.append(PartCopy(part, in_place, in_place.clone()))
+        parts = [part for part in survey.parts(tensor) if not is_freed(part)]
+        self._parts = list(map(PartCopy.of, parts))
+        self._in_place = [part.detach() for part in parts]
 
     def can_restore(self) -> bool:
         """False if there are no values, or if the tensor has since been cast or moved."""
@@ -102,12 +110,14 @@ class TensorCopy:
         if not parts or len(parts) != len(self._parts):
             return False
         return all(
-            part is saved and is_same_kind(part, values)
-            for part, (saved, _, values) in zip(parts, self._parts, strict=True)
+            part is copy.part and is_same_kind(part, copy.values)
+            for part, copy in zip(parts, self._parts, strict=True)
         )
 
     def restore(self) -> None:
-        for copy in self._parts:
+        for copy, in_place in zip(self._parts, self._in_place, strict=True):
+            if copy.has_moved():
+                copy.part.data = in_place  # A framework may count on a weight's being there.
             copy.restore()
 
 
@@ -152,8 +162,7 @@ class SavedTensors:
         is_worth_a_copy = is_small or (id(held.module()), held.key) in _known_to_change
         if not (parts and is_worth_a_copy) or any(map(is_freed, parts)):
             return False
-        copies = [PartCopy(part, part.detach(), part.detach().clone()) for part in parts]
-        self._clones += [(held.tensor, copy) for copy in copies]
+        self._clones += [(held.tensor, PartCopy.of(part)) for part in parts]
         return True
 
     def watched_ids(self) -> set[int]:

@@ -15,7 +15,7 @@ from collsafe._protocol.facts import LOST
 from collsafe._protocol.messages import Fact
 from collsafe._step.inventory import ignored, inventory
 from collsafe._step.inventory.register import alive
-from collsafe._step.restore.marks import MemoryReference, mark_of
+from collsafe._step.restore.marks import MemoryReference, memory_of
 from collsafe._step.restore.point import RestorePoint, Writes
 from collsafe._step.restore.saved_modules import SavedModules
 from collsafe._step.restore.schedules import SavedSchedules
@@ -120,11 +120,13 @@ class Baseline:
         early_writes = self.changes.early_writes
         if id(tensor) in followed_ids:
             early_writes.note_alias(tensor, alias)
-        elif type(tensor) is not torch.Tensor or alias is None:
             return
-        elif tensor._base is not None and id(tensor._base) in followed_ids:
-            early_writes.note_alias(tensor._base, alias)
-        elif id(mark_of(tensor).memory) in self._followed_memories:
+        if alias is None:
+            return
+        base = tensor._base if type(tensor) is torch.Tensor else None
+        if base is not None and id(base) in followed_ids:
+            early_writes.note_alias(base, alias)
+        elif id(memory_of(survey.local_shard(alias))) in self._followed_memories:
             early_writes.note_alias_of_alias(alias)
 
     def _find_followed(self) -> set[int]:

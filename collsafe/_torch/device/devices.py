@@ -121,7 +121,7 @@ def is_capturing(device: torch.device) -> bool:
 
 def is_captured(tensor: torch.Tensor) -> bool:
     """Whether a copy or a read of the tensor would only become part of a device graph."""
-    return not tensor.is_cpu and is_capturing(tensor.device)
+    return not (tensor.is_cpu or tensor.is_meta) and is_capturing(tensor.device)
 
 
 def default_generators() -> Sequence[torch.Generator]:
