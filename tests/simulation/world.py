@@ -125,7 +125,10 @@ class World:
 
 class SimulatedJob(Job):
     def _make_raise(self, thread: ThreadState, verdict: Verdict) -> None:
-        """No thread here is in a call that it cannot leave, and none may end the process."""
+        """No thread here is in a call that it cannot leave."""
+
+    def _end_unless(self, *_: object) -> None:
+        """The process is that of the tests."""
 
 
 class Rank(Operations):
