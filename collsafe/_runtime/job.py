@@ -183,7 +183,8 @@ class Job:
         """
         for thread in self._users():
             for block in thread.blocks[-1:]:  # A slice, since the thread may be leaving it.
-                self._end_unless(self._has_failed_after_pause, thread, block.timeout, verdict)
+                patience = max(_settings.latest.grace, block.timeout)
+                self._end_unless(self._has_failed_after_pause, thread, patience, verdict)
 
     def _record_end(self, verdict: Verdict) -> None:
         log.error("collsafe: rank %d cannot go on: %s", self.rank, report.headline(verdict))

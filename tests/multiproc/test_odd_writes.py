@@ -142,6 +142,19 @@ def test_a_buffer_that_every_step_resizes_is_put_back():
 
 
 @one_rank
+def test_a_tensor_stays_in_memory_that_the_step_has_reallocated():
+    flat = torch.zeros(8)
+    model = nn.Linear(4, 4)
+    model.register_buffer("buffer", flat[:4])
+    named = flat[4:]
+    with collsafe.agreed(model, skip=Injected, restore=named):
+        flat.untyped_storage().resize_(1 << 20)
+        flat.add_(1)
+        raise Injected
+    assert flat.tolist() == [0] * 8
+
+
+@one_rank
 def test_a_buffer_that_trades_memory_with_a_stranger_shares_none_afterwards():
     model, _ = trained_once(SMALL_WIDTH)
     buffer = model[0].buffer

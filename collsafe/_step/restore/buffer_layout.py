@@ -14,7 +14,7 @@ from torch import nn
 from collsafe._step.inventory import inventory
 from collsafe._step.inventory.register import are_referred_to
 from collsafe._step.restore.marks import Form, whereabouts
-from collsafe._step.restore.tensors import SMALL_BYTES, PartCopy, is_freed
+from collsafe._step.restore.tensors import SMALL_BYTES, PartCopy, is_freed, location_of
 from collsafe._torch import survey
 from collsafe._torch.device import memory
 
@@ -46,7 +46,7 @@ class Bundle(NamedTuple):
         members = zip(self.positions, self.forms, self.byte_views, copied_bytes, strict=True)
         for position, form, byte_view, own_bytes in members:
             values = own_bytes.view(form.dtype).as_strided(form.shape, form.strides)
-            yield PartCopy(buffers[position], byte_view.data_ptr(), form, values)
+            yield PartCopy(buffers[position], location_of(byte_view), form, values)
 
 
 class Layout:

@@ -62,17 +62,22 @@ def unobserved_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone()
 
 
+def location_of(plain: torch.Tensor) -> object:
+    """Its memory, and the byte at which it begins there. Resizing that memory changes neither."""
+    return weakref.ref(plain.untyped_storage()), plain.storage_offset() * plain.element_size()
+
+
 class PartCopy(NamedTuple):
     """The values of a plain tensor, and where they lay."""
 
     part: torch.Tensor
-    address: int
+    location: object
     form: Form
     values: torch.Tensor
 
     @classmethod
     def of(cls, part: torch.Tensor) -> PartCopy:
-        return cls(part, part.data_ptr(), Form.of(part), part.detach().clone())
+        return cls(part, location_of(part), Form.of(part), part.detach().clone())
 
     def is_changed_flag(self) -> bool:
         part = self.part
@@ -83,8 +88,8 @@ class PartCopy(NamedTuple):
 
     def has_moved(self) -> bool:
         """Whether the part reads other memory, or reads it another way. A cast does not count."""
-        present = (self.part.data_ptr(), form_of(self.part))
-        return present != (self.address, self.form) and is_same_kind(self.part, self.values)
+        present = (location_of(self.part), form_of(self.part))
+        return present != (self.location, self.form) and is_same_kind(self.part, self.values)
 
     def restore(self) -> None:
         if self.has_moved():
