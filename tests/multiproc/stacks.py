@@ -37,6 +37,13 @@ def flatten(*nests):
     ]
 
 
+def destroy_engines(model):
+    """DeepSpeed keeps an engine alive until it is destroyed, which slows later steps."""
+    for module in model.modules():
+        if hasattr(module, "micro_steps"):
+            module.destroy()
+
+
 class Plain:
     """A module and an optimizer, with the accumulation written by hand."""
 
@@ -85,10 +92,7 @@ class Plain:
             self.update()
 
     def close(self):
-        """DeepSpeed keeps an engine alive until it is destroyed, which slows later steps."""
-        for module in self.model.modules():
-            if hasattr(module, "micro_steps"):
-                module.destroy()
+        destroy_engines(self.model)
 
     def skipped(self, step):
         self.count -= self.count % self.window * step.gradients_dropped

@@ -67,7 +67,9 @@ def run_windows(name, failing=None):
                 for number in range(window * stack.window, (window + 1) * stack.window):
                     stack.whole_step(number)
         assert (attempt.number > 1) == bool(failing and failing[1] == window), failing
-    return [stack.state(), flatten(list(stack.model.buffers())), torch.rand(1).item()], counts
+    state = [stack.state(), flatten(list(stack.model.buffers())), torch.rand(1).item()]
+    stack.close()
+    return state, counts
 
 
 def retry_whole(name):

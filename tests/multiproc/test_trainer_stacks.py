@@ -1,5 +1,6 @@
 """``guard`` on ``transformers.Trainer`` over FSDP and ZeRO."""
 
+import gc
 import itertools
 import os
 import random
@@ -12,7 +13,14 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 import collsafe
 from collsafe.integrations._shared.replay import Replay
 
-from .stacks import SHARDED, flatten, prepare_accelerate_for, state_of_engine, zero_config
+from .stacks import (
+    SHARDED,
+    destroy_engines,
+    flatten,
+    prepare_accelerate_for,
+    state_of_engine,
+    zero_config,
+)
 from .support import fails
 from .sweep import SAMPLE, Injected, boundaries
 from .test_guard_trainer import QUIET, InOrder, losses
@@ -118,8 +126,6 @@ def train(trainer, culprit=None, place=None, **options):
 
 
 STACKS = [("fsdp1", False), ("fsdp2", True), ("zero2", True), ("zero3", False)]
-MOST_POINTS_UNDER_ZERO3 = 100
-"""It has many hundreds, and all of them do not fit into the test's time limit."""
 
 
 @pytest.mark.sampled(keep=3)
@@ -140,14 +146,17 @@ def test_a_skipped_window_leaves_no_trace_and_a_resume_starts_after_it(
     )
     cases = [(culprit, (n, at)) for culprit in (0, 1) for n in (2, 3) for at in range(counts[n])]
     count = min(len(cases), SAMPLE or 1)
-    if stack == "zero3":
-        count = min(count, MOST_POINTS_UNDER_ZERO3)
     for case in random.Random(stack).sample(cases, count):
         trainer = make_trainer(
             stack, shared_tmp_path / "own", range(4), lora, save_strategy="steps", save_steps=2
         )
         train(trainer, *case)
         assert (trainer.state.global_step, whole_state(trainer)) == (4, expected), case
+        destroy_engines(trainer.model_wrapped)
+        del trainer
+        # ZeRO 3 keeps each model alive even so, and every collection would walk through them all.
+        gc.collect()
+        gc.freeze()
     resumed = make_trainer(stack, shared_tmp_path, range(4), lora)
     train(resumed, resume_from_checkpoint=str(shared_tmp_path / "own" / "checkpoint-2"))
     (reference := make_trainer(stack, shared_tmp_path, [0, 2, 3], lora)).train(
