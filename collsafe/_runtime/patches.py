@@ -45,7 +45,7 @@ class Patch(str, enum.Enum):
     ACCUMULATE = "Accelerator.accumulate, and the setting of its sync_gradients"
     CONSTRUCTORS = "The constructors of modules, optimizers and schedulers"
     CALLS = "Module._compiled_call_impl, which each call of a module reads"
-    ALIASES = "Tensor.data, and an RNN's flatten_parameters"
+    ALIASES = "Tensor.data, also as compiled, Tensor.numpy, __dlpack__, an RNN's flatten_parameters"
     CHECKS = "Hooks on the step of an optimizer or a scaler, a wrapper's entry, a sampler's pass"
     PADDING = "DDP's broadcast of buffers, and SyncBatchNorm.forward"
     GUARD = "Methods of the objects that guard was given"

@@ -1,5 +1,10 @@
 """However a failed step has changed a tensor, it is put back or the skip is refused."""
 
+import gc
+import inspect
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -7,7 +12,8 @@ from torch.distributed.tensor import DTensor
 
 import collsafe
 
-from .support import fsdp
+from ..contract.wires import backends, launch_on
+from .support import device, fsdp
 from .sweep import Injected
 from .test_verdicts import refused
 
@@ -32,6 +38,20 @@ def reshape_write_and_reshape_back(tensor, other):
     tensor.data = tensor.data.view_as(other)
 
 
+def add_through_data(tensor):
+    tensor.data.add_(1)
+
+
+def in_another_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="eager", fullgraph=True)
+
+
 WRITES = {
     "reshape, write and reshape back": reshape_write_and_reshape_back,
     "transpose": lambda tensor, other: assign(tensor, tensor.data.t()),
@@ -44,6 +64,19 @@ WRITES = {
     "trade": trade,
     "data of data": lambda tensor, other: tensor.data.data.add_(1),
     "data of a detached tensor": lambda tensor, other: tensor.detach().data.add_(1),
+    "cast": lambda tensor, other: assign(tensor, tensor.data.half()),
+    "another thread": lambda tensor, other: in_another_thread(add_through_data, tensor),
+    "compiled": lambda tensor, other: compiled(add_through_data)(tensor),
+    "numpy": lambda tensor, other: tensor.detach().numpy().fill(0),
+    "one value by numpy": lambda tensor, other: numpy.asarray(tensor.data[3])[5:6].fill(7),
+    "dlpack": lambda tensor, other: torch.from_dlpack(tensor.detach()).zero_(),
+}
+READS = {
+    "another thread": lambda tensor: in_another_thread(lambda: tensor.data.sum()),
+    "compiled": lambda tensor: compiled(lambda: tensor.data.sum())(),
+    "numpy": lambda tensor: tensor.detach().numpy().sum(),
+    "compiled numpy": lambda tensor: compiled(lambda: tensor.detach().numpy().sum())(),
+    "dlpack": lambda tensor: numpy.from_dlpack(tensor.detach()).sum(),
 }
 KINDS = {
     "weight": lambda layer, optimizer: layer.weight,
@@ -87,6 +120,80 @@ def test_a_write_is_put_back_or_refused(name):
         allowed = ["put back"] if is_always_copied else ["put back", "refused"]
         assert outcome_of(WRITES[name], kind, SMALL_WIDTH) in allowed, kind_name
         assert outcome_of(WRITES[name], kind, LARGE_WIDTH) == "refused", kind_name
+
+
+@one_rank
+@pytest.mark.parametrize("name", READS)
+def test_a_read_is_no_write(name):
+    for kind_name, kind in KINDS.items():
+        outcome = outcome_of(lambda tensor, other: READS[name](tensor), kind, LARGE_WIDTH)
+        assert outcome == "put back", kind_name
+
+
+@one_rank
+def test_the_compiler_gets_torchs_own_function_for_data():
+    """It caches no graph that calls any other."""
+    targets = []
+
+    def backend(graph, inputs):
+        targets.extend(node.target for node in graph.graph.nodes if node.op == "call_function")
+        return graph.forward
+
+    model = nn.Linear(4, 4)
+    with collsafe.agreed(model, skip=Injected):
+        torch.compile(lambda: model.weight.data.sum(), backend=backend, fullgraph=True)()
+    assert [inspect.isbuiltin(target) for target in targets] == [True]
+
+
+@one_rank
+def test_a_write_through_numpy_to_a_vast_buffer_is_refused():
+    model = nn.Linear(4, 4)
+    model.register_buffer("table", torch.ones(5_000_000))
+    with refused("the step wrote to the buffer"), collsafe.agreed(model, skip=Injected):
+        model.table.numpy()[-100:] = 2
+        raise Injected
+
+
+@one_rank
+def test_an_alias_with_the_id_of_a_freed_weight_is_followed():
+    model = nn.Linear(LARGE_WIDTH, LARGE_WIDTH)
+    bystander = nn.Sequential(*(nn.Linear(1, 1) for _ in range(100)))
+    freed_ids = set(map(id, bystander.parameters()))
+    with refused("the step changed the parameter"), collsafe.agreed(model, skip=Injected):
+        del bystander
+        gc.collect()
+        aliases = [model.weight.detach() for _ in range(10_000)]
+        next(alias for alias in aliases if id(alias) in freed_ids).data.add_(1)
+        raise Injected
+
+
+@pytest.mark.parametrize("backend", backends("gloo", "sim", "nccl"))
+def test_a_write_by_a_hook_in_backward_is_put_back(backend):
+    """On a device, autograd calls the hook in a thread of its own."""
+
+    def skip_a_step():
+        model = nn.Linear(4, 4).to(device())
+        model.weight.register_post_accumulate_grad_hook(add_through_data)
+        before = model.weight.tolist()
+        with collsafe.agreed(model, skip=Injected) as step:
+            model(torch.ones(4, device=device())).sum().backward()
+            assert model.weight.tolist() != before
+            raise Injected
+        assert step.skipped and model.weight.tolist() == before
+
+    assert len(launch_on(backend, skip_a_step, 2).values()) == 2
+
+
+@one_rank
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_a_cast_of_buffers_is_undone_if_no_weight_stays_cast(has_weights):
+    model = nn.BatchNorm1d(4, affine=has_weights)
+    model.running_mean.normal_()
+    before = [tensor.tolist() for tensor in model.state_dict().values()]
+    with collsafe.agreed(model, skip=Injected, restore=[model] if has_weights else []):
+        model.half()
+        raise Injected
+    assert [tensor.tolist() for tensor in model.state_dict().values()] == before
 
 
 @one_rank

@@ -8,8 +8,8 @@ A ``RestorePoint`` (in ``point``) is the state at one moment between steps. It i
 
 A step saves more. ``saved_modules`` adds the ``contents`` of attributes, and finds each ``change``
 to ``members``, ``hook_tables`` and ``parameter_groups``. ``optimizer_state`` has the optimizers'
-tables, and ``early_writes`` copies the weights that a step writes to. ``samples`` notice the writes
-that marks miss, to weights that are ``exposed``.
+tables, and ``early_writes`` copies the weights that a step writes to. ``witnesses`` notice the
+writes that marks miss, and so do the ``samples`` of weights that are ``exposed``.
 
 ``intact`` says whether a rank can go back to such a point after the job has failed. It rests on the
 ``history`` of updates, and on what collectives have ``written``.

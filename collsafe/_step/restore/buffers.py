@@ -9,7 +9,7 @@ from torch import nn
 
 from collsafe._protocol.messages import Problem
 from collsafe._step.restore.buffer_layout import layout_of
-from collsafe._step.restore.tensors import Held, PartCopy, SavedTensors, is_flag, is_same_kind
+from collsafe._step.restore.tensors import Held, PartCopy, SavedTensors, is_flag
 
 __protected__ = True
 
@@ -53,7 +53,8 @@ class SavedBuffers(SavedTensors):
                 ids.add(id(present))
         return ids | super().changed_flag_ids()
 
-    def restore(self, left_alone: Container[int]) -> None:
+    def restore(self, left_alone: Container[int], may_stay_cast: bool = True) -> None:
+        """``may_stay_cast`` says that some weights stay changed, and so may have a new dtype."""
         super().restore(left_alone)
         for copy in self._bundled():
             if id(copy.part) not in left_alone:
@@ -61,7 +62,7 @@ class SavedBuffers(SavedTensors):
         for module, key, before in self._rebound():
             concerned = (module, before, _buffer_of(module, key))
             if not any(thing is not None and id(thing) in left_alone for thing in concerned):
-                _rebind(module, key, before)
+                _rebind(module, key, before, may_stay_cast)
 
     def _bundled(self) -> Iterator[PartCopy]:
         """The copy of each buffer that is in a bundle."""
@@ -80,13 +81,15 @@ def _buffer_of(module: nn.Module, key: str) -> torch.Tensor | None:
     return dict(module._buffers.items()).get(key)  # A scripted module's table has no ``get``.
 
 
-def _rebind(module: nn.Module, key: str, before: torch.Tensor | None) -> None:
+def _rebind(module: nn.Module, key: str, before: torch.Tensor | None, may_stay_cast: bool) -> None:
     """Undo an assignment of another tensor to the buffer's name."""
     present = _buffer_of(module, key)
     if present is None or before is None:
         module._buffers[key] = before
         return
-    if present.shape != before.shape or is_same_kind(present, before):
+    stays_cast = may_stay_cast and present.dtype != before.dtype
+    stays_moved = present.device != before.device
+    if present.shape != before.shape or not (stays_cast or stays_moved):
         module._buffers[key] = before
     elif not (present.is_meta or before.is_meta):
         # The module has been moved or cast. Its parameters stay that way, so convert the old buffer

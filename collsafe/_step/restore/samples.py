@@ -22,7 +22,7 @@ from collsafe._step.inventory import inventory, wrappers
 from collsafe._step.inventory.register import alive
 from collsafe._step.restore.tensors import is_freed, unobserved
 from collsafe._torch import survey
-from collsafe._torch.device import devices
+from collsafe._torch.device import devices, memory
 
 __protected__ = True
 __may_wait_for_device__ = True
@@ -197,6 +197,5 @@ def _can_sample(tensor: torch.Tensor) -> bool:
     if not (survey.is_plain(tensor) and tensor.numel()) or is_freed(tensor):
         return False
     # Floats of one byte lack kernels, and gaps between the elements may hold another tensor.
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    has_gaps = last + 1 != tensor.numel()
+    has_gaps = memory.extent_of(tensor.shape, tensor.stride()) != tensor.numel()
     return tensor.is_floating_point() and tensor.itemsize > 1 and not has_gaps

@@ -87,9 +87,9 @@ class PartCopy(NamedTuple):
         return not (is_comparable and torch.equal(_bytes(part), _bytes(self.values)))
 
     def has_moved(self) -> bool:
-        """Whether the part reads other memory, or reads it another way. A cast does not count."""
+        """Whether the part reads other memory of the same device, or reads it another way."""
         present = (location_of(self.part), form_of(self.part))
-        return present != (self.location, self.form) and is_same_kind(self.part, self.values)
+        return present != (self.location, self.form) and self.part.device == self.values.device
 
     def restore(self) -> None:
         if self.has_moved():

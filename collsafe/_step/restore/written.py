@@ -21,6 +21,7 @@ from collsafe._step.restore.gradients import with_gradients
 from collsafe._step.restore.marks import Mark, mark_of
 from collsafe._step.restore.tensors import SMALL_BYTES, unobserved_copy
 from collsafe._torch import internals, survey
+from collsafe._torch.device.memory import extent_of
 
 __protected__ = True
 
@@ -58,8 +59,8 @@ class _Output:
 
     def tensor_on(self, storage: torch.UntypedStorage) -> torch.Tensor | None:
         """Rebuild the output, or return None if its storage was freed, as FSDP does with some."""
-        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
-        if (self.offset + last + 1) * self.dtype.itemsize > storage.nbytes():
+        end = self.offset + extent_of(self.shape, self.strides)
+        if end * self.dtype.itemsize > storage.nbytes():
             return None
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         return tensor.set_(storage, self.offset, self.shape, self.strides)

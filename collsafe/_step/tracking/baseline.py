@@ -120,14 +120,23 @@ class Baseline:
         early_writes = self.changes.early_writes
         if id(tensor) in followed_ids:
             early_writes.note_alias(tensor, alias)
-            return
+            # Any other tensor may be a passing one, with the id of a weight that has been freed.
+            if isinstance(tensor, nn.Parameter):
+                return
         if alias is None:
             return
         base = tensor._base if type(tensor) is torch.Tensor else None
         if base is not None and id(base) in followed_ids:
             early_writes.note_alias(base, alias)
-        elif id(memory_of(survey.local_shard(alias))) in self._followed_memories:
-            early_writes.note_alias_of_alias(alias)
+        if id(memory_of(survey.local_shard(alias))) in self._followed_memories:
+            early_writes.witnesses_at(alias).note_alias(alias)
+
+    def note_loan(self, tensor: torch.Tensor) -> None:
+        if self._followed_ids is None:
+            self._find_followed()
+        # To compare the values on a device would make a healthy step wait for it.
+        if id(memory_of(tensor)) in self._followed_memories and tensor.is_cpu:
+            self.changes.early_writes.witnesses_at(tensor).note_loan(tensor)
 
     def _find_followed(self) -> set[int]:
         followed_ids = set(map(id, self.changes.state_tensors() + inventory.loose()))
@@ -135,8 +144,8 @@ class Baseline:
         for saved in self._saved:
             followed_ids.update(saved.weight_ids, saved.watched_ids())
             memories += saved.watched_memories()
-        self._followed_ids = followed_ids
         self._followed_memories = dict(zip(map(id, memories), memories, strict=True))
+        self._followed_ids = followed_ids  # Last, since it tells another thread that both are done.
         return followed_ids
 
     def moving(self, weights: Iterable[torch.Tensor]) -> Callable[[], None]:
@@ -221,7 +230,10 @@ class Baseline:
                 optimizer_ids.add(id(optimizer))
         self.entry.restore(left_alone | optimizer_ids, with_buffers=False)
         for saved in reversed(self._saved):
-            saved.buffers.restore(left_alone | self.changes.kept_flag_ids)
+            saved.buffers.restore(
+                left_alone | self.changes.kept_flag_ids,
+                may_stay_cast=self.changes.has_private_changes,
+            )
         self._restore_freezing(left_alone)  # Again, for the shards that the modules now show.
         self.changes.discard()
 

@@ -87,6 +87,9 @@ class HandChanges:
         if isinstance(tensor, nn.Parameter) and not self.is_updating:
             self._writes.note_alias(tensor, alias)
 
+    def note_loan(self, tensor: torch.Tensor) -> None:
+        """Do nothing, since a keeper has samples of all weights."""
+
     def moving(self, weights: Iterable[torch.Tensor]) -> Callable[[], None]:
         return self._writes.moving(weights)
 

@@ -68,10 +68,9 @@ class Keeper(Part):
         self._samples = SampleHistory(is_told)
         self._by_hand = HandChanges(self._roots, self._samples, is_told)
         self.observer = Observer() if is_told else _FirstBackward(self._by_hand)
-        self._listeners = accesses.this_thread.listeners
         accesses.install()
         self._take_point(has_settled=False)  # The model may have yet to be made, or loaded.
-        self._listeners.append(self._by_hand)
+        accesses.start_telling(self._by_hand)
 
     def _take_point(self, has_settled: bool, follows_point: bool = False) -> None:
         """Take a new point. ``follows_point``: no optimizer has stepped since the last point."""
@@ -99,8 +98,7 @@ class Keeper(Part):
     # While the loop runs
 
     def end(self, has_passed: bool) -> None:
-        if self._by_hand in self._listeners:
-            self._listeners.remove(self._by_hand)
+        accesses.stop_telling(self._by_hand)
 
     def is_updated_by(self, updater: object) -> bool:
         if self._target:

@@ -63,18 +63,13 @@ class Surroundings(Part):
         self._accumulation = Accumulation(loop, history, terms.team, terms.timeout)
         self._wrapper_usage = WrapperUsage(terms.team.ranks, snapshots)
 
-        self._listeners = accesses.this_thread.listeners
         self._has_run_backward = False
         self._has_come_to_update = False
         self._has_dropped_gradients = False
         self._is_part_of_longer_step = False
 
     def begin(self, snapshots: Snapshots) -> None:
-        self._listeners.append(self.baseline)
-
-    def _stop_listening(self) -> None:
-        if self.baseline in self._listeners:
-            self._listeners.remove(self.baseline)
+        accesses.start_telling(self.baseline)
 
     def share(self) -> None:
         self._is_part_of_longer_step = True
@@ -147,12 +142,12 @@ class Surroundings(Part):
 
     def begin_update(self) -> None:
         """The vote has passed, so the step can no longer be put back."""
-        self._stop_listening()
+        accesses.stop_telling(self.baseline)
         self.baseline.changes.forget_all()
         self.sharing.begin_update()
 
     def end(self, has_passed: bool) -> None:
-        self._stop_listening()
+        accesses.stop_telling(self.baseline)
         loop = self._reach.loop
         self.baseline.learn()
         if has_passed and self.sharing.written is not None:
@@ -174,7 +169,7 @@ class Surroundings(Part):
     # Discarding the step on all ranks
 
     def facts(self) -> Iterator[Fact]:
-        self._stop_listening()
+        accesses.stop_telling(self.baseline)
         left_alone = self._reach.left_alone()
         written = self.sharing.written or self.sharing.new_written()
         outside = self.baseline.gradients

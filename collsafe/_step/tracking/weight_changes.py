@@ -63,13 +63,16 @@ class WeightChanges:
         """After ``facts``: the modules and tensors that stay with the weights they describe."""
         self.kept_flag_ids: set[int] = set()
         """Those of the flag tensors among them. No other buffer stays."""
+        self.has_private_changes = False
+        """After ``facts``: whether the step has changed a weight that no other rank shares."""
 
     def add(self, tensors: Sequence[torch.Tensor]) -> None:
         self.marks.add(tensors)
         self.early_writes.copy_known(tensors)
 
     def state_tensors(self) -> list[torch.Tensor]:
-        return [tensor for state in self._states.values() for tensor in state.tensors()]
+        states = list(self._states.values())  # In one call, since any thread may ask.
+        return [tensor for state in states for tensor in state.tensors()]
 
     def resume(self, earlier: WeightChanges) -> None:
         self.early_writes.resume(earlier.early_writes)
@@ -162,6 +165,8 @@ class WeightChanges:
             elif not self._plan_undo(weight):
                 yield _changed_early(inventory.name_of(weight))
                 return
+
+        self.has_private_changes = bool(private)
 
         for state in self._shared_states(sharing, writes.left_alone):
             self._undo_steps.append(state.restore)

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from collsafe._step.restore.early_writes import version_counter_of
 from collsafe._step.restore.marks import Marks, form_of, mark_of, version_of
 from collsafe._step.restore.tensors import unobserved
+from collsafe._step.restore.witnesses import version_counter_of
 from collsafe._torch import survey
 
 __protected__ = True

@@ -19,6 +19,22 @@ __may_wait_for_device__ = True
 _CHUNK_BYTES = 16 * 1024 * 1024
 
 
+def extent_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a tensor's first to its last, with those in any gaps."""
+    extent = 1
+    for length, stride in zip(shape, strides, strict=True):
+        extent += (length - 1) * stride
+    return extent
+
+
+def addresses_of(tensor: torch.Tensor) -> range:
+    """From that of the tensor's first byte to that of its last."""
+    with torch._C.DisableTorchFunction():
+        start = tensor.data_ptr()
+        size = extent_of(tensor.shape, tensor.stride()) * tensor.element_size()
+        return range(start, start + size)
+
+
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return a flat view of the bytes from the tensor's first element to its last.
 
@@ -29,9 +45,7 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
         storage = tensor.untyped_storage()
         element_size = tensor.element_size()
         start = int(tensor.storage_offset())
-        element_count = 1
-        for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
-            element_count += (length - 1) * stride
+        element_count = extent_of(tensor.shape, tensor.stride())
 
         if not tensor.numel() or (start + element_count) * element_size > storage.nbytes():
             return torch.empty(0, dtype=torch.uint8, device="cpu")
