@@ -73,7 +73,9 @@ def names_of_tested_stacks():
             "test_trainer_stacks",
             "test_a_skipped_window_leaves_no_trace_and_a_resume_starts_after_it",
         ),
-        "lightning": cases_of("test_guard_lightning", "test_nor_does_it_over_fsdp_or_deepspeed"),
+        "lightning": cases_of(
+            "test_guard_lightning", "test_nor_does_one_that_fails_at_a_collective"
+        ),
         "trl": cases_of(
             "test_guard_trl",
             "test_trl_skips_a_failure_in_backward",

@@ -118,8 +118,8 @@ def test_a_skipped_batch_leaves_no_trace(kind, window, kept, no_replay):
     )
 
 
-@pytest.mark.parametrize("kind", ["fsdp", "zero2", "zero3"])
-def test_nor_does_it_over_fsdp_or_deepspeed(kind, rank, no_replay):
+@pytest.mark.parametrize("kind", ["fsdp", "zero2", "zero3"] + ["ddp"] * bool(SAMPLE))
+def test_nor_does_one_that_fails_at_a_collective(kind, rank, no_replay):
     def run(numbers, case=None):
         def visit(boundary):
             seen.add(boundary)
@@ -130,9 +130,8 @@ def test_nor_does_it_over_fsdp_or_deepspeed(kind, rank, no_replay):
             with boundaries(visit) if loop.batch_idx == 3 else contextlib.nullcontext():
                 return plain(*args, **kwargs)
 
-        trainer = make_trainer(
-            lightning_strategy(lightning.pytorch, kind), accumulate_grad_batches=2
-        )
+        strategy = "ddp" if kind == "ddp" else lightning_strategy(lightning.pytorch, kind)
+        trainer = make_trainer(strategy, accumulate_grad_batches=2)
         loop, plain = (
             trainer.fit_loop.epoch_loop,
             trainer.fit_loop.epoch_loop.automatic_optimization.run,
@@ -142,7 +141,7 @@ def test_nor_does_it_over_fsdp_or_deepspeed(kind, rank, no_replay):
             collsafe.guard(trainer, skip=Injected) if case else trainer, numbers, Unbuffered
         )
         rate = trainer.optimizers[0].param_groups[0]["lr"]
-        return (found if kind == "fsdp" else state_of_engine(trainer.strategy.model)), rate
+        return (state_of_engine(trainer.strategy.model) if "zero" in kind else found), rate
 
     seen = set()
     expected = run([0, 1, 4, 5])

@@ -1,6 +1,7 @@
 """``guard`` on TRL's trainers."""
 
 import contextlib
+import random
 import traceback
 
 import pytest
@@ -12,8 +13,9 @@ import collsafe
 from ..tracing import at_collectives
 from .stacks import flatten, prepare_accelerate_for, zero_config
 from .support import fails
+from .sweep import SAMPLE
 from .test_guard_trainer import QUIET, losses, state
-from .test_trainer_stacks import whole_state
+from .test_trainer_stacks import train, whole_state
 
 transformers, trl = pytest.importorskip("transformers"), pytest.importorskip("trl")
 pytestmark = [pytest.mark.ranks(2, timeout=200), pytest.mark.filterwarnings("ignore")]
@@ -180,3 +182,45 @@ def test_an_online_trainer_skips_a_window(kind, place, options, rank, shared_tmp
     before = flatten(list(trainer.model.parameters()))
     trainer.train()
     assert found == whole_state(trainer) and found[: len(before)] != before
+
+
+def reward_that_logs(completion_ids, log_extra, log_metric, **_):
+    rewards = [float(sum(each)) for each in completion_ids]
+    log_extra("length", list(map(len, completion_ids)))
+    log_metric("best", max(rewards))
+    return rewards
+
+
+def make_any_trainer(kind, directory, steps):
+    """All batches are the same, so a skip equals a run that is one step shorter."""
+    if kind in ("GRPO", "RLOO"):
+        trainer = make_online_trainer(
+            kind, directory, reward_that_logs, steps, log_completions=True
+        )
+        trainer.args.logging_steps = 1
+        return trainer
+    return make_trl_trainer(kind, directory, steps)
+
+
+def logged_metrics(trainer):
+    """Those of each step that has any, without the ones that a skip is meant to change."""
+    others = {"epoch", "step", "step_time", "skips", "frac_nonfinite_loss", "learning_rate"}
+    entries = [entry for entry in trainer.state.log_history if "train_loss" not in entry]
+    metrics = [{name: entry[name] for name in entry.keys() - others} for entry in entries]
+    return list(filter(None, metrics))
+
+
+@pytest.mark.ranks(2, timeout=3000)
+@pytest.mark.parametrize("kind", ["DPO", "GRPO"] + ["SFT", "KTO", "RLOO"] * bool(SAMPLE))
+def test_a_failure_at_any_collective_leaves_no_trace_in_weights_or_metrics(kind, shared_tmp_path):
+    reference = make_any_trainer(kind, shared_tmp_path, steps=2)
+    reference.train()
+    assert [entry["num_tokens"] > 0 for entry in logged_metrics(reference)] == [True, True]
+
+    counts = train(make_any_trainer(kind, shared_tmp_path, steps=2))
+    cases = [(culprit, (n, at)) for culprit in (0, 1) for n in counts for at in range(counts[n])]
+    for case in random.Random(kind).sample(cases, min(len(cases), SAMPLE or 3)):
+        trainer = make_any_trainer(kind, shared_tmp_path, steps=3)
+        train(trainer, *case)
+        assert (trainer.state.global_step, state(trainer)) == (3, state(reference)), case
+        assert logged_metrics(trainer) == logged_metrics(reference), case

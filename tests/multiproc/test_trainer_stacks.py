@@ -1,4 +1,4 @@
-"""``guard`` on ``transformers.Trainer`` over FSDP and ZeRO."""
+"""``guard`` on ``transformers.Trainer`` over DDP, FSDP and ZeRO."""
 
 import gc
 import itertools
@@ -32,11 +32,14 @@ IS_OLD = transformers.__version__.startswith("4.")
 
 
 def arguments_for(stack, directory, layer, **options):
-    prepare_accelerate_for("deepspeed" if "zero" in stack else "fsdp")
     options = QUIET | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2} | options
-    if "zero" in stack:
+    if stack == "ddp":
+        options |= {"use_cpu": True, "ddp_backend": "gloo", "ddp_find_unused_parameters": False}
+    elif "zero" in stack:
+        prepare_accelerate_for("deepspeed")
         options["deepspeed"] = zero_config(int(stack[-1]), 2, train_micro_batch_size_per_gpu="auto")
     else:
+        prepare_accelerate_for("fsdp")
         os.environ["FSDP_VERSION"] = stack[-1]  # As accelerate launch tells transformers 4.
         config = {
             "transformer_layer_cls_to_wrap": [layer],
@@ -125,7 +128,7 @@ def train(trainer, culprit=None, place=None, **options):
     return counts
 
 
-STACKS = [("fsdp1", False), ("fsdp2", True), ("zero2", True), ("zero3", False)]
+STACKS = [("fsdp1", False), ("fsdp2", True), ("zero2", True), ("zero3", False), ("ddp", False)]
 
 
 @pytest.mark.sampled(keep=3)

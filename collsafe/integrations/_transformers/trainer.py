@@ -291,7 +291,7 @@ class _TrainerGuard:
             is_possible = window.position is None and not trainer.accelerator.has_lomo_optimizer
             window.replay = Replay(self.options, is_possible)
             window.batches_to_come = list(batches)
-        if self.options.retry or window.replay is not None:
+        if self.options.retry or self.options.skip:
             window.metrics = MetricsSnapshot(trainer)
         return batches, items_in_window
 
@@ -535,6 +535,9 @@ class _TrainerGuard:
         window.is_skipped = True
         self._log.skipped_steps.append(trainer.state.global_step)
         log_lost_window(window.size, trainer.accelerator)
+        if window.metrics is not None:
+            # A metric may be left with no entry, and TRL would then divide by zero when it logs.
+            window.metrics.restore()
         if window.position is not None:
             window.position.pass_window(trainer.current_gradient_accumulation_steps)
         self._switch_update_off()

@@ -6,6 +6,7 @@ generate their own data. A skip or a retry must leave all of that in order.
 
 from __future__ import annotations
 
+import copy
 import sys
 from typing import Any
 
@@ -18,6 +19,8 @@ from collsafe._recovery.exchange import add_up, team_of
 from collsafe.integrations._shared.options import Options
 
 _TOKENS = "tokens"
+_COMPLETION_TABLES = ("_logs", "_pending_extra_logs", "_pending_metrics")
+"""Where GRPO and RLOO keep what they are to log about their latest completions."""
 
 
 class MetricsSnapshot:
@@ -81,8 +84,12 @@ class MetricsSnapshot:
         trainer._metrics["train"]["num_tokens"] = [trainer._total_train_tokens]
 
 
-def _copy_table(table: dict[str, list[float]]) -> dict[str, list[float]]:
-    return {name: list(entries) for name, entries in table.items()}
+def _copy_table(table: dict[str, Any]) -> dict[str, Any]:
+    """Copy a dict of sequences and of more such dicts. The sequences' entries are shared."""
+    copied = copy.copy(table)  # This keeps a dict's default, and a deque's greatest length.
+    for name, value in table.items():
+        copied[name] = _copy_table(value) if isinstance(value, dict) else copy.copy(value)
+    return copied
 
 
 def _weighted_mean(values: list[float], weights: list[float]) -> float:
@@ -165,6 +172,11 @@ class GenerationPosition:
         self._first_micro_batch = trainer._step
         self._had_completions = trainer._buffered_inputs is not None
         self._tokens_seen = trainer.state.num_input_tokens_seen
+        self._tables = {
+            name: _copy_table(getattr(trainer, name))
+            for name in _COMPLETION_TABLES
+            if hasattr(trainer, name)
+        }
 
     @staticmethod
     def is_kept_by(trainer: Any) -> bool:
@@ -177,6 +189,8 @@ class GenerationPosition:
         window = range(self._first_micro_batch, self._first_micro_batch + micro_batches)
         trainer._step = window.stop
         trainer.state.num_input_tokens_seen = self._tokens_seen
+        # The failure may have left columns of unequal lengths, which TRL cannot log.
+        vars(trainer).update(self._tables)
 
         period = trainer.args.steps_per_generation * trainer.num_iterations
         was_to_generate = any(number % period == 0 for number in window)

@@ -34,7 +34,7 @@ class Window:
     recounted_items: Any = None
     """The count of supervised tokens, once a micro-batch has been left out."""
     metrics: MetricsSnapshot | None = None
-    """TRL's metrics at the window's start. They are kept only for a retry or a replay."""
+    """TRL's metrics at the window's start. They are kept only for a retry or a skip."""
     position: GenerationPosition | None = None
     """Where the window began. None unless the trainer generates its own data."""
     loss: torch.Tensor | float = 0.0
