@@ -62,7 +62,7 @@ def test_a_skipped_batch_leaves_no_trace(name, scope, size):
     sweep(name, scope, size)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, timeout=TIMEOUT)
 def test_nor_does_it_on_a_torch_whose_fsdp2_has_no_reset(monkeypatch):
     monkeypatch.delattr("torch.distributed.fsdp.FSDPModule.reset_iter_state", raising=False)
     sweep("fsdp_no_sync", "step", 2)
