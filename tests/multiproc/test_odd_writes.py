@@ -131,6 +131,7 @@ def test_a_read_is_no_write(name):
 
 
 @one_rank
+@pytest.mark.filterwarnings("ignore:Guards may run slower on Python 3.13.0")
 def test_the_compiler_gets_torchs_own_function_for_data():
     """It caches no graph that calls any other."""
     targets = []
