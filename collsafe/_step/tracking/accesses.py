@@ -72,7 +72,7 @@ def install() -> None:
         return
     activity.install()
     activity.on_waking = _note_waking
-    patches.replace(Patch.ALIASES, torch.Tensor, "data", lambda _: _DataWatch())
+    patches.replace(Patch.ALIASES, torch.Tensor, "data", lambda _: _DataWatch(_DATA))
     autograd = torch._C._autograd
     unwatch = functools.partial(setattr, autograd, "__class__", type(autograd))
     patches.on_removal(Patch.ALIASES, autograd, unwatch)
@@ -87,11 +87,24 @@ def _note_waking(modules: Sequence[nn.Module]) -> None:
         listener.note_waking(modules)
 
 
-class _DataWatch:
-    """Replaces ``Tensor.data``. When read from the class, it gives torch's own descriptor.
+class _Watch:
+    """Replaces an attribute of ``Tensor``. When read from the class, it must give torch's own.
 
-    Subclasses of ``Tensor`` recognise the attribute by that descriptor, in ``__torch_function__``.
+    Subclasses of ``Tensor`` recognise the attribute by that, in ``__torch_function__``.
     """
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original  # So Dynamo sees no override in a subclass.
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+
+class _DataWatch(_Watch):
+    """Replaces ``Tensor.data``."""
 
     @never_compiled
     def __get__(self, tensor: torch.Tensor | None, owner: type | None = None) -> Any:
@@ -111,12 +124,6 @@ class _DataWatch:
                 if id(tensor) not in listener.unfollowed_ids:
                     listener.note_alias(tensor, None)
         _DATA.__set__(tensor, value)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is _DATA  # So Dynamo sees no override in a subclass.
-
-    def __hash__(self) -> int:
-        return hash(_DATA)
 
 
 class _WatchedAutograd(types.ModuleType):
@@ -138,26 +145,17 @@ def _watched_data_of(tensor: torch.Tensor) -> Any:
     return tensor.data
 
 
-class _LoanWatch:
-    """Replaces a method that lends out memory. When read from the class, it gives that method."""
-
-    def __init__(self, method: Any) -> None:
-        self._method = method
+class _LoanWatch(_Watch):
+    """Replaces a method that lends out a tensor's memory."""
 
     @never_compiled
     def __get__(self, tensor: torch.Tensor | None, owner: type | None = None) -> Any:
         if tensor is None:
-            return self._method
+            return self._original
         if not is_dynamo_compiling():
             for listener in tuple(_thread_ids):
                 listener.note_loan(tensor)
-        return self._method.__get__(tensor)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self._method  # So Dynamo sees no override in a subclass.
-
-    def __hash__(self) -> int:
-        return hash(self._method)
+        return self._original.__get__(tensor)
 
 
 def _watch_flattening(original: Callable[[nn.RNNBase], None]) -> Callable[[nn.RNNBase], None]:
